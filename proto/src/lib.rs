@@ -1,0 +1,55 @@
+//! Mayfly's three gRPC contracts, the types and rules that they share, and TLS identities.
+
+pub mod flow;
+#[cfg(feature = "host")]
+pub mod id;
+pub mod limits;
+#[cfg(feature = "host")]
+pub mod net;
+mod outcome;
+#[cfg(feature = "host")]
+mod resources;
+#[cfg(feature = "host")]
+pub mod tls;
+
+mod generated {
+    macro_rules! contract {
+        ($name:ident, $package:tt) => {
+            pub mod $name {
+                #[allow(clippy::large_enum_variant)]
+                pub mod v1 {
+                    tonic::include_proto!($package);
+                }
+            }
+        };
+    }
+    contract!(types, "mayfly.types.v1");
+    contract!(guest, "mayfly.guest.v1");
+    #[cfg(feature = "host")]
+    contract!(fleet, "mayfly.fleet.v1");
+    #[cfg(feature = "host")]
+    contract!(public, "mayfly.public.v1");
+}
+
+#[cfg(feature = "host")]
+pub use generated::{fleet::v1 as fleet, public::v1 as public};
+pub use generated::{guest::v1 as guest, types::v1 as types};
+
+/// What the agent writes at the start of each connection, before gRPC begins.
+pub const AGENT_GREETING: &[u8] = b"mayfly agent\n";
+
+/// The vsock port on which the agent listens under Firecracker.
+pub const AGENT_VSOCK_PORT: u32 = 1024;
+
+/// The folder that relative paths in a guest start from.
+pub const TASK_DIR: &str = "/task";
+
+/// The time since the Unix epoch, as the contracts carry it.
+pub fn unix_time() -> std::time::Duration {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// Narrows a count of time units for the wire. Real clocks stay far below the ceiling.
+pub fn saturate(units: u128) -> u64 {
+    units.try_into().unwrap_or(u64::MAX)
+}

@@ -1,0 +1,144 @@
+//! Defaults and limits of a request, applied once, where it enters the fleet.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use crate::types::{Command, Profile, Spec};
+
+pub const MIB: u64 = 1 << 20;
+const HOUR_MS: u64 = 3_600_000;
+
+pub const DEFAULT_TEMPLATE: &str = "base";
+pub const CPUS: Limit<u32> = Limit::new("CPUs", 1, 1..=32);
+pub const MEMORY_MIB: Limit<u64> = Limit::new("memory in MiB", 512, 128..=MIB);
+pub const DISK_MIB: Limit<u64> = Limit::new("disk in MiB", 2048, 16..=4 * MIB);
+pub const TIMEOUT_MS: Limit<u64> = Limit::new("the timeout in ms", 600_000, 1..=720 * HOUR_MS);
+pub const LIFETIME_MS: Limit<u64> = Limit::new("the lifetime in ms", HOUR_MS, 1..=720 * HOUR_MS);
+pub const OUTPUT_BYTES: Limit<u64> =
+    Limit::new("the output limit in bytes", 128 * MIB, 1..=4096 * MIB);
+pub const PROCESSES: Limit<u32> = Limit::new("the process limit", 1024, 1..=32_768);
+
+/// Arguments, environment and paths together.
+pub const MAX_COMMAND_BYTES: usize = 2 << 20;
+pub const MAX_OUTPUT_PATHS: usize = 1024;
+pub const MAX_NAME_BYTES: usize = 128;
+
+/// Why a request was refused, in words for the user.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+impl From<Invalid> for tonic::Status {
+    fn from(invalid: Invalid) -> Self {
+        Self::invalid_argument(invalid.0)
+    }
+}
+
+pub struct Limit<T> {
+    what: &'static str,
+    pub default: T,
+    pub range: RangeInclusive<T>,
+}
+
+impl<T: Copy + Default + Display + PartialOrd> Limit<T> {
+    const fn new(what: &'static str, default: T, range: RangeInclusive<T>) -> Self {
+        Self { what, default, range }
+    }
+
+    /// The default for zero, and otherwise `asked` if it is in range.
+    pub fn resolve(&self, asked: T) -> Result<T, Invalid> {
+        let value = if asked == T::default() { self.default } else { asked };
+        let (least, most) = (self.range.start(), self.range.end());
+        require(self.range.contains(&value), || {
+            format!("{} must be from {least} to {most}, not {value}", self.what)
+        })?;
+        Ok(value)
+    }
+}
+
+fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid(otherwise())) }
+}
+
+impl Spec {
+    /// Fills in the defaults and checks the limits.
+    pub fn resolved(mut self) -> Result<Self, Invalid> {
+        if self.template.is_empty() {
+            DEFAULT_TEMPLATE.clone_into(&mut self.template);
+        }
+        require(self.template.len() <= MAX_NAME_BYTES, || {
+            format!("a template's name has at most {MAX_NAME_BYTES} bytes")
+        })?;
+        require(Profile::try_from(self.profile).is_ok(), || {
+            format!("there is no profile {}", self.profile)
+        })?;
+        self.cpus = CPUS.resolve(self.cpus)?;
+        self.memory_mib = MEMORY_MIB.resolve(self.memory_mib)?;
+        self.disk_mib = DISK_MIB.resolve(self.disk_mib)?;
+        Ok(self)
+    }
+}
+
+impl Command {
+    /// Fills in the defaults and checks the limits.
+    pub fn resolved(mut self) -> Result<Self, Invalid> {
+        require(self.argv.first().is_some_and(|program| !program.is_empty()), || {
+            "the command is empty".into()
+        })?;
+        let env = self.env.iter().flat_map(|(name, value)| [name, value]);
+        let mut bytes = 0;
+        for text in self.argv.iter().chain(env).chain(&self.outputs).chain([&self.cwd]) {
+            require(!text.contains('\0'), || {
+                "an argument, variable or path holds a NUL byte".into()
+            })?;
+            bytes += text.len() + 1;
+        }
+        require(bytes <= MAX_COMMAND_BYTES, || {
+            format!(
+                "the command and its environment take {bytes} bytes, and the limit is \
+                 {MAX_COMMAND_BYTES}; send large input as a file or on stdin"
+            )
+        })?;
+        for name in self.env.keys() {
+            require(!name.is_empty() && !name.contains('='), || {
+                format!("{name:?} can't name an environment variable")
+            })?;
+        }
+        require(self.outputs.len() <= MAX_OUTPUT_PATHS, || {
+            format!("a command has at most {MAX_OUTPUT_PATHS} outputs; ask for their folder")
+        })?;
+        self.timeout_ms = TIMEOUT_MS.resolve(self.timeout_ms)?;
+        self.max_output = OUTPUT_BYTES.resolve(self.max_output)?;
+        self.max_processes = PROCESSES.resolve(self.max_processes)?;
+        Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(argv: &[&str], env: &[(&str, &str)]) -> String {
+        let argv = argv.iter().map(|&word| word.into()).collect();
+        let env = env.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        Command { argv, env, ..Command::default() }.resolved().unwrap_err().0
+    }
+
+    #[test]
+    fn an_empty_spec_takes_the_defaults() {
+        let spec = Spec::default().resolved().unwrap();
+        assert_eq!((&*spec.template, spec.profile()), ("base", Profile::Strict));
+        assert_eq!((spec.cpus, spec.memory_mib, spec.disk_mib), (1, 512, 2048));
+    }
+
+    #[test]
+    fn refusals_name_the_cause() {
+        let tiny = Spec { memory_mib: 1, ..Spec::default() }.resolved().unwrap_err();
+        assert_eq!(tiny.0, "memory in MiB must be from 128 to 1048576, not 1");
+        assert!(Spec { profile: 7, ..Spec::default() }.resolved().is_err());
+        assert_eq!(refusal(&[], &[]), "the command is empty");
+        assert!(refusal(&["a\0b"], &[]).contains("NUL"));
+        assert!(refusal(&["true"], &[("A=B", "")]).contains("\"A=B\""));
+        assert!(refusal(&[&"x".repeat(MAX_COMMAND_BYTES)], &[]).contains("the limit is"));
+    }
+}

@@ -1,0 +1,50 @@
+//! Arithmetic on CPUs, memory and disk.
+
+use std::fmt;
+use std::ops::{AddAssign, SubAssign};
+
+use crate::types::{Resources, Spec};
+
+impl Spec {
+    pub fn resources(&self) -> Resources {
+        Resources { cpus: self.cpus, memory_mib: self.memory_mib, disk_mib: self.disk_mib }
+    }
+}
+
+impl Resources {
+    pub fn fits_in(self, room: Self) -> bool {
+        self.cpus <= room.cpus
+            && self.memory_mib <= room.memory_mib
+            && self.disk_mib <= room.disk_mib
+    }
+
+    /// What is left once `used` is taken out.
+    pub fn less(mut self, used: Self) -> Self {
+        self -= used;
+        self
+    }
+}
+
+impl AddAssign for Resources {
+    fn add_assign(&mut self, other: Self) {
+        self.cpus = self.cpus.saturating_add(other.cpus);
+        self.memory_mib = self.memory_mib.saturating_add(other.memory_mib);
+        self.disk_mib = self.disk_mib.saturating_add(other.disk_mib);
+    }
+}
+
+impl SubAssign for Resources {
+    fn sub_assign(&mut self, other: Self) {
+        self.cpus = self.cpus.saturating_sub(other.cpus);
+        self.memory_mib = self.memory_mib.saturating_sub(other.memory_mib);
+        self.disk_mib = self.disk_mib.saturating_sub(other.disk_mib);
+    }
+}
+
+impl fmt::Display for Resources {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { cpus, memory_mib, disk_mib } = self;
+        let plural = if *cpus == 1 { "" } else { "s" };
+        write!(out, "{cpus} CPU{plural}, {memory_mib} MiB of memory and {disk_mib} MiB of disk")
+    }
+}
