@@ -1,1 +1,44 @@
+//! A client for Mayfly's public API. Calls survive the loss of a replica, and a command's streams
+//! resume where they broke.
+//!
+//! ```no_run
+//! # use mayfly_client::{Client, Config, Error, Event, Input};
+//! # use mayfly_proto::types::{Command, Spec};
+//! # async fn example() -> Result<(), Error> {
+//! let client = Client::new(&Config::new("http://127.0.0.1:7070", "KEY"))?;
+//! let command = Command { argv: vec!["uname".into()], ..Command::default() };
+//! let mut run = client.run(Spec::default(), command, Input::default(), None);
+//! while let Event::Output(stream, data) = run.next().await? {
+//!     println!("{stream:?}: {data:?}");
+//! }
+//! run.close().await;
+//! # Ok(()) }
+//! ```
 
+mod calls;
+mod config;
+mod conversation;
+mod error;
+mod input;
+mod retry;
+mod run;
+
+use std::sync::Arc;
+
+pub use config::{Config, Rpc};
+pub use error::Error;
+pub use input::Input;
+pub use run::{Canceller, Event, Run};
+
+/// A handle on one fleet. Clones share their connections.
+#[derive(Clone)]
+pub struct Client {
+    replicas: Arc<retry::Replicas>,
+}
+
+impl Client {
+    /// Must be called within a Tokio runtime. The first call makes the first connection.
+    pub fn new(config: &Config) -> Result<Self, Error> {
+        Ok(Self { replicas: Arc::new(retry::Replicas::new(config.replicas()?)) })
+    }
+}

@@ -1,0 +1,75 @@
+//! The public API, call by call.
+//!
+//! Whatever creates something takes an idempotency key. A repeated key finds what the first request
+//! made. `None` draws a fresh one, which still makes this client's own retries safe.
+
+use std::time::Duration;
+
+use mayfly_proto::id::{CommandId, SandboxId, random_text};
+use mayfly_proto::public::open::Target;
+use mayfly_proto::public::{
+    CreateSandboxRequest, NewCommand, NewTask, Node, Sandbox, SandboxRequest,
+};
+use mayfly_proto::saturate;
+use mayfly_proto::types::{Command, CommandRef, Empty, Spec};
+
+use crate::{Client, Error, Input, Run};
+
+impl Client {
+    /// Runs a command in a VM of its own.
+    pub fn run(&self, spec: Spec, command: Command, input: Input, key: Option<&str>) -> Run {
+        let command = Some(input.announced_in(command));
+        let task = NewTask { idempotency_key: or_fresh(key), spec: Some(spec), command };
+        Run::start(self.clone(), Target::Task(task), input)
+    }
+
+    /// Runs a command in a sandbox.
+    pub fn exec(&self, id: &SandboxId, command: Command, input: Input, key: Option<&str>) -> Run {
+        // A key is any text, and a command's id is not.
+        let command_id = match key {
+            Some(key) => blake3::hash(key.as_bytes()).to_hex()[..32].into(),
+            None => CommandId::random().to_string(),
+        };
+        let id = Some(CommandRef { sandbox_id: id.to_string(), command_id });
+        let command = Some(input.announced_in(command));
+        Run::start(self.clone(), Target::Exec(NewCommand { id, command }), input)
+    }
+
+    pub async fn cancel(&self, command: &CommandRef) -> Result<(), Error> {
+        self.retry(|mut rpc| async move { rpc.cancel(command.clone()).await }).await.map(drop)
+    }
+
+    /// Returns once the sandbox can run commands.
+    pub async fn create_sandbox(
+        &self,
+        spec: Spec,
+        lifetime: Option<Duration>,
+        key: Option<&str>,
+    ) -> Result<Sandbox, Error> {
+        let request = &CreateSandboxRequest {
+            idempotency_key: or_fresh(key),
+            spec: Some(spec),
+            lifetime_ms: lifetime.map_or(0, |lifetime| saturate(lifetime.as_millis())),
+        };
+        self.retry(|mut rpc| async move { rpc.create_sandbox(request.clone()).await }).await
+    }
+
+    /// Ends a sandbox or a task, and returns once it has ended.
+    pub async fn kill_sandbox(&self, id: &SandboxId) -> Result<Sandbox, Error> {
+        let request = &SandboxRequest { id: id.to_string() };
+        self.retry(|mut rpc| async move { rpc.kill_sandbox(request.clone()).await }).await
+    }
+
+    pub async fn list_sandboxes(&self) -> Result<Vec<Sandbox>, Error> {
+        let list = self.retry(|mut rpc| async move { rpc.list_sandboxes(Empty {}).await }).await?;
+        Ok(list.sandboxes)
+    }
+
+    pub async fn list_nodes(&self) -> Result<Vec<Node>, Error> {
+        Ok(self.retry(|mut rpc| async move { rpc.list_nodes(Empty {}).await }).await?.nodes)
+    }
+}
+
+fn or_fresh(key: Option<&str>) -> String {
+    key.map_or_else(|| random_text(26), Into::into)
+}

@@ -1,0 +1,133 @@
+//! Where a fleet is, and how to be let in.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use mayfly_proto::net;
+use mayfly_proto::public::mayfly_client::MayflyClient;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
+use tonic::{Request, Status};
+
+use crate::Error;
+use crate::retry::{Replica, root_cause};
+
+/// The listing of a large fleet outgrows gRPC's usual 4 MiB.
+const MAX_REPLY_BYTES: usize = 64 << 20;
+
+/// The generated client for one replica. It sends the key with every call.
+pub type Rpc = MayflyClient<InterceptedService<Channel, Bearer>>;
+
+#[derive(Clone)]
+pub struct Config {
+    /// The replicas' URLs, with commas between them.
+    pub urls: String,
+    pub key: String,
+    /// A PEM file of authorities to trust in place of the system's.
+    pub authority: Option<PathBuf>,
+}
+
+impl Config {
+    pub fn new(urls: impl Into<String>, key: impl Into<String>) -> Self {
+        Self { urls: urls.into(), key: key.into(), authority: None }
+    }
+
+    /// Reads `MAYFLY_URL`, `MAYFLY_API_KEY` and `MAYFLY_CA`. Without the first there is no fleet.
+    pub fn from_env() -> Result<Option<Self>, Error> {
+        let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+        let Some(urls) = variable("MAYFLY_URL") else { return Ok(None) };
+        let key = variable("MAYFLY_API_KEY").ok_or_else(|| {
+            Error::Config("MAYFLY_API_KEY is not set; set it to your key for this fleet".into())
+        })?;
+        let authority = variable("MAYFLY_CA").map(PathBuf::from);
+        Ok(Some(Self { authority, ..Self::new(urls.to_string_lossy(), key.to_string_lossy()) }))
+    }
+
+    pub(crate) fn replicas(&self) -> Result<Vec<Replica>, Error> {
+        let bearer = Bearer::new(&self.key)?;
+        let replica = |url: &str| {
+            let channel = self.endpoint(url)?.connect_lazy();
+            let rpc = MayflyClient::with_interceptor(channel, bearer.clone());
+            Ok(Replica { url: url.into(), rpc: rpc.max_decoding_message_size(MAX_REPLY_BYTES) })
+        };
+        self.urls.split(',').map(str::trim).map(replica).collect()
+    }
+
+    fn endpoint(&self, url: &str) -> Result<Endpoint, Error> {
+        let unusable = |why: &str| Error::Config(format!("can't use the URL {url:?}: {why}"));
+        let malformed = || unusable("write it as https://HOST:PORT");
+        let endpoint = net::endpoint(url.into()).map_err(|_| malformed())?;
+        let host = endpoint.uri().host().ok_or_else(malformed)?.trim_matches(['[', ']']).to_owned();
+        match endpoint.uri().scheme_str() {
+            Some("https") => endpoint
+                .tls_config(self.tls()?.domain_name(host))
+                .map_err(|error| unusable(&root_cause(&error))),
+            Some("http") if is_loopback(&host) => Ok(endpoint),
+            Some("http") => Err(unusable("the key would cross the network in clear; use https://")),
+            _ => Err(malformed()),
+        }
+    }
+
+    fn tls(&self) -> Result<ClientTlsConfig, Error> {
+        let Some(path) = &self.authority else {
+            return Ok(ClientTlsConfig::new().with_native_roots());
+        };
+        let pem = fs::read(path).map_err(|error| {
+            Error::Config(format!("can't read MAYFLY_CA, {}: {error}", path.display()))
+        })?;
+        Ok(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)))
+    }
+}
+
+fn is_loopback(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}
+
+#[derive(Clone)]
+pub struct Bearer(AsciiMetadataValue);
+
+impl Bearer {
+    fn new(key: &str) -> Result<Self, Error> {
+        let mut header: AsciiMetadataValue = format!("Bearer {}", key.trim())
+            .parse()
+            .map_err(|_| Error::Config("the API key holds a character that no key has".into()))?;
+        header.set_sensitive(true);
+        Ok(Self(header))
+    }
+}
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        request.metadata_mut().insert("authorization", self.0.clone());
+        Ok(request)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(url: &str) -> Option<String> {
+        Config::new(url, "key").endpoint(url).err().map(|error| error.to_string())
+    }
+
+    #[test]
+    fn plain_http_is_only_for_loopback() {
+        for url in ["http://127.0.0.1:1", "http://localhost:1", "http://[::1]:1"] {
+            assert_eq!(refusal(url), None);
+        }
+        for url in ["http://192.0.2.1", "http://localhost.invalid", "http://127.0.0.1@a.invalid"] {
+            assert!(refusal(url).unwrap().contains("in clear"), "{url}");
+        }
+    }
+
+    #[test]
+    fn a_url_needs_a_known_scheme() {
+        for url in ["", "localhost:7070", "ftp://localhost"] {
+            assert!(refusal(url).unwrap().contains("https://HOST:PORT"), "{url}");
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! One command's traffic, over as many connections as it takes.
+//!
+//! ```text
+//! open ─► accepted ─► output, acks ─► result ─► release
+//!  ▲ │       ▲             │ breaks
+//!  └─┘       └── attach ◄──┘
+//! breaks
+//! ```
+
+use std::time::Duration;
+
+use mayfly_proto::flow::PerStream;
+use mayfly_proto::public::open::Target;
+use mayfly_proto::public::run_frame::Frame;
+use mayfly_proto::public::{Open, RunFrame};
+use mayfly_proto::types::event::Event as Heard;
+use mayfly_proto::types::{self, Chunk, CommandRef, Empty, RunResult};
+use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use crate::input::Uplink;
+use crate::retry::Attempts;
+use crate::{Client, Error, Event, Input};
+
+const QUEUED_FRAMES: usize = 4;
+/// A lost release only makes the worker keep the output for longer.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(crate) struct Conversation {
+    target: Target,
+    uplink: Uplink,
+    received: PerStream<u64>,
+    events: mpsc::Sender<Result<Event, Error>>,
+    accepted: watch::Sender<Option<CommandRef>>,
+}
+
+struct Connection {
+    frames: mpsc::Sender<RunFrame>,
+    replies: Streaming<types::Event>,
+}
+
+impl Conversation {
+    pub fn new(
+        target: Target,
+        input: Input,
+        events: mpsc::Sender<Result<Event, Error>>,
+        accepted: watch::Sender<Option<CommandRef>>,
+    ) -> Self {
+        Self {
+            target,
+            uplink: Uplink::new(input),
+            received: PerStream::default(),
+            events,
+            accepted,
+        }
+    }
+
+    pub async fn hold(mut self, client: Client) {
+        let events = self.events.clone();
+        let ending = tokio::select! {
+            ending = self.until_result(&client) => ending,
+            () = events.closed() => return,
+        };
+        match ending {
+            Ok((result, connection)) => {
+                if events.send(Ok(Event::Result(result))).await.is_ok() {
+                    let _ = timeout(RELEASE_PATIENCE, connection.release()).await;
+                }
+            }
+            Err(error) => drop(events.send(Err(error)).await),
+        }
+    }
+
+    async fn until_result(&mut self, client: &Client) -> Result<(RunResult, Connection), Error> {
+        let mut attempts = Attempts::new(client);
+        loop {
+            let broken = match self.open(&attempts).await {
+                Ok(mut connection) => match self.listen(&mut connection, &mut attempts).await? {
+                    Ok(result) => return Ok((result, connection)),
+                    Err(status) => status,
+                },
+                Err(status) => status,
+            };
+            attempts.failed(&broken).await?;
+        }
+    }
+
+    /// Input follows the opening frame at once, without waiting for an answer.
+    async fn open(&mut self, attempts: &Attempts<'_>) -> Result<Connection, Status> {
+        let (frames, requests) = mpsc::channel(QUEUED_FRAMES);
+        let open = Open { target: Some(self.target.clone()), from: Some(self.received.into()) };
+        frames.try_send(RunFrame { frame: Some(Frame::Open(open)) }).expect("an empty channel");
+        self.uplink.rewind();
+        let mut rpc = attempts.rpc();
+        let reply = self.uplink.during(&frames, rpc.run(ReceiverStream::new(requests))).await?;
+        Ok(Connection { frames, replies: reply.into_inner() })
+    }
+
+    /// The inner error ends this connection, and the outer one the conversation.
+    async fn listen(
+        &mut self,
+        Connection { frames, replies }: &mut Connection,
+        attempts: &mut Attempts<'_>,
+    ) -> Result<Result<RunResult, Status>, Error> {
+        loop {
+            let heard = match self.uplink.during(frames, replies.message()).await {
+                Ok(Some(reply)) => reply.event,
+                Ok(None) => return Ok(Err(Status::unavailable("the stream ended with no result"))),
+                Err(status) => return Ok(Err(status)),
+            };
+            match heard {
+                Some(Heard::Accepted(command)) => {
+                    attempts.connected();
+                    self.target = Target::Attach(command.clone());
+                    self.accepted.send_replace(Some(command));
+                }
+                Some(Heard::Output(chunk)) => {
+                    attempts.progressed();
+                    self.deliver(&chunk).await?;
+                }
+                Some(Heard::InputAck(ack)) => self.uplink.ack(ack),
+                Some(Heard::Result(result)) => return Ok(Ok(result)),
+                // An event from a newer fleet.
+                None => {}
+            }
+        }
+    }
+
+    async fn deliver(&mut self, chunk: &Chunk) -> Result<(), Error> {
+        // `Chunk::stream` would take a stream of a newer fleet for stdout.
+        let Ok(stream) = types::Stream::try_from(chunk.stream) else { return Ok(()) };
+        let have = &mut self.received[stream];
+        let data = chunk.after(*have).map_err(|gap| Error::Protocol(gap.to_string()))?;
+        if data.is_empty() {
+            return Ok(());
+        }
+        *have += data.len() as u64;
+        self.events.send(Ok(Event::Output(stream, data))).await.map_err(|_| Error::Finished)
+    }
+}
+
+impl Connection {
+    /// The server's close is the proof that the frame arrived.
+    async fn release(self) {
+        let Self { frames, mut replies } = self;
+        if frames.send(RunFrame { frame: Some(Frame::Release(Empty {})) }).await.is_ok() {
+            drop(frames);
+            while let Ok(Some(_)) = replies.message().await {}
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The one policy for trying again: which failures, on which replica, and for how long.
+
+use std::error::Error as StdError;
+use std::iter;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use tonic::{Code, ConnectError, Response, Status};
+
+use crate::{Client, Error, Rpc};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+/// Outlasts an election or a node's restart.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// Where nothing has ever listened, the URL is more likely wrong than the fleet restarting.
+const PATIENCE_BEFORE_CONTACT: Duration = Duration::from_secs(1);
+
+pub(crate) struct Replica {
+    pub url: String,
+    pub rpc: Rpc,
+}
+
+pub(crate) struct Replicas {
+    all: Vec<Replica>,
+    last_good: AtomicUsize,
+    contacted: AtomicBool,
+}
+
+impl Replicas {
+    pub fn new(all: Vec<Replica>) -> Self {
+        Self { all, last_good: AtomicUsize::new(0), contacted: AtomicBool::new(false) }
+    }
+
+    fn urls(&self) -> String {
+        self.all.iter().map(|replica| replica.url.as_str()).collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl Client {
+    /// Makes a call, on one replica after another, until the fleet answers it or patience runs out.
+    /// The call must be safe to repeat.
+    pub async fn retry<T, Reply>(&self, mut call: impl FnMut(Rpc) -> Reply) -> Result<T, Error>
+    where
+        Reply: Future<Output = Result<Response<T>, Status>>,
+    {
+        let mut attempts = Attempts::new(self);
+        loop {
+            match call(attempts.rpc()).await {
+                Ok(reply) => {
+                    attempts.connected();
+                    return Ok(reply.into_inner());
+                }
+                Err(status) => attempts.failed(&status).await?,
+            }
+        }
+    }
+}
+
+/// The state of one call's retries.
+pub(crate) struct Attempts<'a> {
+    replicas: &'a Replicas,
+    current: usize,
+    failures: usize,
+    failing_since: Option<Instant>,
+    pause: Duration,
+}
+
+impl<'a> Attempts<'a> {
+    pub fn new(Client { replicas }: &'a Client) -> Self {
+        let current = replicas.last_good.load(Relaxed);
+        Self { replicas, current, failures: 0, failing_since: None, pause: FIRST_PAUSE }
+    }
+
+    pub fn rpc(&self) -> Rpc {
+        self.replicas.all[self.current].rpc.clone()
+    }
+
+    /// Renews the patience. The pause stays, or streams that break at once would spin.
+    pub fn connected(&mut self) {
+        self.replicas.contacted.store(true, Relaxed);
+        self.replicas.last_good.store(self.current, Relaxed);
+        self.failures = 0;
+        self.failing_since = None;
+    }
+
+    pub fn progressed(&mut self) {
+        self.pause = FIRST_PAUSE;
+    }
+
+    /// Returns when it is time for the next attempt, or says why there is none.
+    pub async fn failed(&mut self, status: &Status) -> Result<(), Error> {
+        if !causes(status).any(|cause| cause.is::<ConnectError>()) {
+            self.replicas.contacted.store(true, Relaxed);
+        }
+        if !is_transient(status) {
+            let code = status.code();
+            let message = Some(status.message()).filter(|message| !message.is_empty());
+            let message = message.unwrap_or(code.description()).into();
+            return Err(Error::Refused { code, message });
+        }
+        self.failures += 1;
+        let waited = self.failing_since.get_or_insert_with(Instant::now).elapsed();
+        let contacted = self.replicas.contacted.load(Relaxed);
+        let patience = if contacted { PATIENCE } else { PATIENCE_BEFORE_CONTACT };
+        if waited >= patience && self.failures >= self.replicas.all.len() {
+            let urls = self.replicas.urls();
+            let cause = status.source().map_or_else(|| status.message().into(), root_cause);
+            return Err(if contacted {
+                Error::Unavailable { urls, seconds: waited.as_secs(), cause }
+            } else {
+                Error::Unreachable { urls, cause }
+            });
+        }
+        self.current = (self.current + 1) % self.replicas.all.len();
+        sleep(self.pause).await;
+        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+        Ok(())
+    }
+}
+
+/// A status with a source was made here, from a transport error. A stream that a proxy cuts short
+/// has none, and shows as `Unknown` or `Cancelled`.
+fn is_transient(status: &Status) -> bool {
+    status.source().is_some()
+        || matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled)
+}
+
+fn causes<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    iter::successors(Some(error), |&error| error.source())
+}
+
+/// The outer layers say no more than "transport error".
+pub(crate) fn root_cause(error: &(dyn StdError + 'static)) -> String {
+    causes(error).last().unwrap_or(error).to_string()
+}

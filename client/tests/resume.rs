@@ -1,0 +1,186 @@
+//! The client against a gateway whose every move the test makes.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use mayfly_client::{Client, Config, Error, Event, Input, Run};
+use mayfly_proto::flow::MAX_CHUNK;
+use mayfly_proto::public::mayfly_server::{Mayfly, MayflyServer};
+use mayfly_proto::public::open::Target;
+use mayfly_proto::public::run_frame::Frame;
+use mayfly_proto::public::{
+    CreateSandboxRequest, NodeList, Open, RunFrame, Sandbox, SandboxList, SandboxRequest,
+};
+use mayfly_proto::types::event::Event as Said;
+use mayfly_proto::types::{self, Ack, Chunk, Command, CommandRef, Empty, RunResult, Spec, Stream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Request, Response, Status, Streaming};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+struct Gateway(mpsc::UnboundedSender<Call>);
+
+#[tonic::async_trait]
+impl Mayfly for Gateway {
+    type RunStream = ReceiverStream<Result<types::Event, Status>>;
+
+    async fn run(&self, request: Request<Streaming<RunFrame>>) -> Reply<Self::RunStream> {
+        assert_eq!(request.metadata().get("authorization").unwrap(), "Bearer key");
+        let (events, stream) = mpsc::channel(1);
+        self.0.send(Call { frames: request.into_inner(), events }).unwrap();
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn cancel(&self, _: Request<CommandRef>) -> Reply<Empty> {
+        Err(Status::unimplemented(""))
+    }
+
+    async fn create_sandbox(&self, _: Request<CreateSandboxRequest>) -> Reply<Sandbox> {
+        Err(Status::resource_exhausted("over quota"))
+    }
+
+    async fn kill_sandbox(&self, _: Request<SandboxRequest>) -> Reply<Sandbox> {
+        Err(Status::unimplemented(""))
+    }
+
+    async fn list_sandboxes(&self, _: Request<Empty>) -> Reply<SandboxList> {
+        Err(Status::unimplemented(""))
+    }
+
+    async fn list_nodes(&self, _: Request<Empty>) -> Reply<NodeList> {
+        Ok(Response::new(NodeList::default()))
+    }
+}
+
+struct Call {
+    frames: Streaming<RunFrame>,
+    events: mpsc::Sender<Result<types::Event, Status>>,
+}
+
+impl Call {
+    async fn hear(&mut self) -> Frame {
+        self.frames.message().await.unwrap().unwrap().frame.unwrap()
+    }
+
+    async fn say(&self, event: Said) {
+        self.events.send(Ok(types::Event { event: Some(event) })).await.unwrap();
+    }
+
+    async fn print(&self, offset: u64, text: &'static str) {
+        self.say(Said::Output(Chunk::new(Stream::Stdout, offset, text.into()))).await;
+    }
+}
+
+async fn gateway() -> (SocketAddr, mpsc::UnboundedReceiver<Call>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let (calls, receiver) = mpsc::unbounded_channel();
+    let router = mayfly_proto::net::server().add_service(MayflyServer::new(Gateway(calls)));
+    tokio::spawn(router.serve_with_incoming(mayfly_proto::net::incoming(listener)));
+    (address, receiver)
+}
+
+/// Holds a port on which nothing listens.
+fn deaf_socket() -> TcpSocket {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    socket
+}
+
+fn client(replicas: &[SocketAddr]) -> Client {
+    let urls: Vec<_> = replicas.iter().map(|address| format!("http://{address}")).collect();
+    Client::new(&Config::new(urls.join(","), "key")).unwrap()
+}
+
+fn start(replicas: &[SocketAddr], input: Input) -> Run {
+    client(replicas).run(Spec::default(), Command::default(), input, None)
+}
+
+async fn output(run: &mut Run) -> bytes::Bytes {
+    let Event::Output(Stream::Stdout, data) = run.next().await.unwrap() else {
+        panic!("no output")
+    };
+    data
+}
+
+#[tokio::test]
+async fn a_cut_connection_resumes_on_the_next_replica() {
+    let (address, mut calls) = gateway().await;
+    let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (stdin, source) = mpsc::channel(1);
+    let input = Input { stdin: Some(source), files: None };
+    let mut run = start(&[relay.local_addr().unwrap(), address], input);
+    let relay = tokio::spawn(async move {
+        let mut near = relay.accept().await?.0;
+        tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(address).await?).await
+    });
+    stdin.send("input".into()).await.unwrap();
+    let command = CommandRef { sandbox_id: "task".into(), command_id: "main".into() };
+
+    let mut call = calls.recv().await.unwrap();
+    call.hear().await;
+    assert_eq!(call.hear().await, Frame::Input(Chunk::new(Stream::Stdin, 0, "input".into())));
+    call.say(Said::Accepted(command.clone())).await;
+    call.say(Said::InputAck(Ack { stream: Stream::Stdin.into(), offset: 2 })).await;
+    call.print(0, "abc").await;
+    assert_eq!(output(&mut run).await, "abc");
+    relay.abort();
+
+    let mut call = calls.recv().await.unwrap();
+    let Frame::Open(open) = call.hear().await else { panic!("no opening frame") };
+    assert_eq!((open.target, open.from.unwrap().stdout), (Some(Target::Attach(command)), 3));
+    assert_eq!(call.hear().await, Frame::Input(Chunk::new(Stream::Stdin, 2, "put".into())));
+    call.print(1, "bcde").await;
+    assert_eq!(output(&mut run).await, "de");
+    call.say(Said::Result(RunResult::default())).await;
+    assert!(matches!(run.next().await, Ok(Event::Result(_))));
+    assert_eq!(call.hear().await, Frame::Release(Empty {}));
+}
+
+#[tokio::test]
+async fn a_request_that_was_not_accepted_is_repeated_with_its_key() {
+    let (address, mut calls) = gateway().await;
+    let _run = start(&[address], Input::default());
+    let mut call = calls.recv().await.unwrap();
+    let first = call.hear().await;
+    call.events.send(Err(Status::unavailable("no leader"))).await.unwrap();
+    assert_eq!(calls.recv().await.unwrap().hear().await, first);
+    let Frame::Open(Open { target: Some(Target::Task(task)), .. }) = first else {
+        panic!("no task")
+    };
+    assert!(!task.idempotency_key.is_empty());
+}
+
+#[tokio::test]
+async fn a_reader_that_stops_stalls_the_stream() {
+    let (address, mut calls) = gateway().await;
+    let _run = start(&[address], Input::default());
+    let call = calls.recv().await.unwrap();
+    let flood = async {
+        for offset in (0..16 << 20).step_by(MAX_CHUNK) {
+            let chunk = Chunk::new(Stream::Stdout, offset, vec![0; MAX_CHUNK].into());
+            call.say(Said::Output(chunk)).await;
+        }
+    };
+    assert!(timeout(Duration::from_secs(1), flood).await.is_err());
+}
+
+#[tokio::test]
+async fn a_refusal_is_final_and_keeps_its_words() {
+    let (address, _calls) = gateway().await;
+    let error = client(&[address]).create_sandbox(Spec::default(), None, None).await.unwrap_err();
+    assert!(matches!(error, Error::Refused { code: Code::ResourceExhausted, .. }));
+    assert_eq!(error.to_string(), "over quota");
+}
+
+#[tokio::test]
+async fn a_dead_replica_is_passed_over_and_a_dead_fleet_fails_promptly() {
+    let (socket, (alive, _calls)) = (deaf_socket(), gateway().await);
+    let dead = socket.local_addr().unwrap();
+    client(&[dead, alive]).list_nodes().await.unwrap();
+    let error = client(&[dead]).list_nodes().await.unwrap_err();
+    assert!(matches!(error, Error::Unreachable { .. }), "{error}");
+}
