@@ -1,0 +1,66 @@
+//! Files into a VM and out of it, as tar archives.
+//!
+//! In either direction, a folder's contents land in DST. A file becomes DST, or goes into it when
+//! DST is plainly a folder.
+
+mod destination;
+mod download;
+mod upload;
+
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Result, ensure};
+
+pub use download::Download;
+pub use upload::Upload;
+
+/// `SRC[:DST]`. The last colon divides them, so SRC may hold one if DST is given.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Transfer {
+    pub source: String,
+    destination: String,
+}
+
+impl Transfer {
+    /// The source's own name. Paths such as `.` have none.
+    fn name(&self) -> &str {
+        last_name(&self.source)
+    }
+
+    fn destination_ends_as_a_folder(&self) -> bool {
+        matches!(self.destination.rsplit('/').next(), Some("" | "." | ".."))
+    }
+}
+
+impl FromStr for Transfer {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (source, destination) = text.rsplit_once(':').unwrap_or((text, last_name(text)));
+        ensure!(!source.is_empty() && !destination.is_empty(), "write SRC or SRC:DST");
+        Ok(Self { source: source.into(), destination: destination.into() })
+    }
+}
+
+fn last_name(path: &str) -> &str {
+    Path::new(path).file_name().and_then(|name| name.to_str()).unwrap_or(".")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_destination_defaults_to_the_last_name_of_the_source() {
+        for (text, source, destination) in
+            [("a/b/", "a/b/", "b"), (".", ".", "."), ("a:/b", "a", "/b"), ("a:b:c", "a:b", "c")]
+        {
+            let expected = Transfer { source: source.into(), destination: destination.into() };
+            assert_eq!(text.parse::<Transfer>().unwrap(), expected);
+        }
+        for text in ["", ":b", "a:"] {
+            assert!(text.parse::<Transfer>().is_err(), "{text}");
+        }
+    }
+}
