@@ -1,1 +1,69 @@
-fn main() {}
+//! The `mayfly` binary.
+
+mod connect;
+mod dev;
+mod files;
+mod listing;
+mod node;
+mod options;
+mod report;
+mod run;
+mod sandbox;
+mod terminal;
+mod units;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Runs untrusted code, each task in its own microVM
+#[derive(Parser)]
+#[command(name = "mayfly", version)]
+enum Cli {
+    /// Run a command in a fresh VM
+    Run(run::Args),
+    /// Keep a VM, and run commands in it
+    #[command(subcommand)]
+    Sandbox(sandbox::Action),
+    /// See the fleet's schedulers and workers
+    #[command(subcommand)]
+    Node(node::Action),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::try_parse() {
+        Ok(Cli::Run(args)) => as_client(run::run(args)),
+        Ok(Cli::Sandbox(action)) => as_client(sandbox::run(action)),
+        Ok(Cli::Node(action)) => as_client(node::run(action)),
+        Err(usage) if usage.use_stderr() && passes_on_a_status() => {
+            let _ = usage.print();
+            return ExitCode::from(run::FAILED);
+        }
+        Err(usage) => usage.exit(),
+    };
+    outcome.unwrap_or_else(|error| {
+        if terminal::is_broken_pipe(&error) {
+            return ExitCode::from(terminal::BROKEN_PIPE);
+        }
+        terminal::complain(format_args!("{error:#}"));
+        ExitCode::from(if passes_on_a_status() { run::FAILED } else { 1 })
+    })
+}
+
+/// Whether the exit status is a guest command's, which our own failures must not be taken for.
+/// This reads the raw arguments because it is also asked when they don't parse.
+fn passes_on_a_status() -> bool {
+    let word =
+        |index, expected| std::env::args_os().nth(index).is_some_and(|word| word == expected);
+    word(1, "run") || word(1, "sandbox") && word(2, "exec")
+}
+
+/// One thread starts faster than a pool, and a client needs no more.
+fn as_client(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // A read of stdin or a write to stdout may be blocked for ever.
+    runtime.shutdown_background();
+    outcome
+}

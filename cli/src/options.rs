@@ -1,0 +1,132 @@
+//! The options that describe a VM and a command, shared by every subcommand that takes them.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::NonEmptyStringValueParser;
+use clap::value_parser;
+use mayfly_proto::saturate;
+use mayfly_proto::types::{self, Command, Spec};
+
+use crate::files::Transfer;
+use crate::units;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The VM")]
+pub struct SpecOptions {
+    /// The root image [default: base]
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
+    /// [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    cpus: Option<u32>,
+    /// [default: 512M]
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    memory: Option<u64>,
+    /// The size of the private, writable disk [default: 2G]
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    disk: Option<u64>,
+    /// What commands may do inside the VM
+    #[arg(long, value_enum, default_value_t = Profile::Strict)]
+    profile: Profile,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Profile {
+    /// An ordinary user, who can write only to /task, /tmp and its home
+    Strict,
+    /// Root inside the guest; the tenant needs a grant
+    Root,
+}
+
+impl SpecOptions {
+    pub fn spec(self) -> Spec {
+        let profile = match self.profile {
+            Profile::Strict => types::Profile::Strict,
+            Profile::Root => types::Profile::Root,
+        };
+        Spec {
+            template: self.template.unwrap_or_default(),
+            cpus: self.cpus.unwrap_or_default(),
+            memory_mib: self.memory.unwrap_or_default(),
+            disk_mib: self.disk.unwrap_or_default(),
+            profile: profile.into(),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The command")]
+pub struct CommandOptions {
+    /// Kill the command after this long [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    timeout: Option<Duration>,
+    /// Set a variable; a bare NAME takes its value from here
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    env: Vec<(String, String)>,
+    /// The folder to start in [default: /task]
+    #[arg(long, value_name = "PATH")]
+    cwd: Option<String>,
+    /// Copy a file or folder in first; a relative DST is under /task
+    #[arg(long, value_name = "SRC[:DST]")]
+    pub copy: Vec<Transfer>,
+    /// Bring a file or folder back afterwards; a relative SRC is under /task
+    #[arg(long, value_name = "SRC[:DST]")]
+    pub output: Vec<Transfer>,
+    /// Drop what stdout, or stderr, prints beyond this [default: 128M]
+    #[arg(long, value_name = "SIZE", value_parser = units::bytes)]
+    max_output: Option<u64>,
+    /// The most processes and threads at one time [default: 1024]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    max_processes: Option<u32>,
+    /// Run at most once, however often the request is repeated with this key
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    pub idempotency_key: Option<String>,
+    /// Leave stdin unread, and give the command an empty one
+    #[arg(short, long)]
+    pub no_stdin: bool,
+    /// Print the result, with the output in it, as one JSON object
+    #[arg(long)]
+    pub json: bool,
+    /// The program and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    argv: Vec<String>,
+}
+
+impl CommandOptions {
+    pub fn command(&self) -> Command {
+        Command {
+            argv: self.argv.clone(),
+            env: self.env.iter().cloned().collect(),
+            cwd: self.cwd.clone().unwrap_or_default(),
+            timeout_ms: self.timeout.map_or(0, |timeout| saturate(timeout.as_millis())),
+            max_output: self.max_output.unwrap_or_default(),
+            max_processes: self.max_processes.unwrap_or_default(),
+            outputs: self.output.iter().map(|output| output.source.clone()).collect(),
+            ..Command::default()
+        }
+    }
+}
+
+fn variable(text: &str) -> Result<(String, String)> {
+    ensure!(!text.is_empty() && !text.starts_with('='), "the variable has no name");
+    if let Some((name, value)) = text.split_once('=') {
+        return Ok((name.into(), value.into()));
+    }
+    let value = std::env::var(text).ok();
+    let value = value.with_context(|| format!("{text} has no value here; write {text}=VALUE"))?;
+    Ok((text.into(), value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_variable_splits_at_its_first_equals_sign_or_is_taken_from_here() {
+        assert_eq!(variable("A=b=c").unwrap(), ("A".into(), "b=c".into()));
+        assert_eq!(variable("A=").unwrap().1, "");
+        assert_eq!(variable("PATH").unwrap().1, std::env::var("PATH").unwrap());
+        assert!(variable("MAYFLY_NEVER_SET").is_err() && variable("=b").is_err());
+    }
+}

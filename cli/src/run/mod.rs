@@ -1,0 +1,148 @@
+//! `mayfly run` and `mayfly sandbox exec`: a command in a VM that feels like a local one.
+//!
+//! ```text
+//! check the files ─► start ─► relay output ─► result ─► unpack outputs ─► report
+//!                                  └─ a signal, or a failure here ─► cancel
+//! ```
+//!
+//! Whatever can block runs off the runtime's thread, so that a signal is always heard.
+
+mod feed;
+mod relay;
+mod signals;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use mayfly_client::{Client, Config, Run};
+use mayfly_proto::id::SandboxId;
+use mayfly_proto::types::Spec;
+use tokio::time::timeout;
+
+use crate::dev::Embedded;
+use crate::files::{Download, Upload};
+use crate::options::{CommandOptions, SpecOptions};
+use crate::terminal;
+use feed::Feeds;
+use relay::Relay;
+use signals::{INTERRUPTED, Signals};
+
+/// The exit status when Mayfly fails, and not the command.
+pub const FAILED: u8 = 125;
+
+/// How long a cancelled command's result is waited for.
+const RESULT_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    spec: SpecOptions,
+    #[command(flatten)]
+    command: CommandOptions,
+}
+
+pub async fn run(Args { spec, command }: Args) -> Result<ExitCode> {
+    let place = Place::FreshVm(spec.spec());
+    let mut job = Job::prepare(command)?;
+    if let Some(config) = Config::from_env()? {
+        return job.execute(&Client::new(&config)?, place).await;
+    }
+    let fleet = tokio::select! {
+        fleet = Embedded::start() => fleet?,
+        () = job.signals.first() => return Ok(INTERRUPTED.into()),
+    };
+    let connect_and_execute = async {
+        let client = Client::new(&Config::new(&fleet.url, &fleet.key))?;
+        job.execute(&client, place).await
+    };
+    let status = connect_and_execute.await;
+    fleet.stop().await;
+    status
+}
+
+pub async fn exec(client: &Client, id: SandboxId, options: CommandOptions) -> Result<ExitCode> {
+    Job::prepare(options)?.execute(client, Place::Sandbox(id)).await
+}
+
+enum Place {
+    FreshVm(Spec),
+    Sandbox(SandboxId),
+}
+
+struct Job {
+    options: CommandOptions,
+    upload: Option<Upload>,
+    download: Option<Download>,
+    signals: Signals,
+}
+
+impl Job {
+    fn prepare(options: CommandOptions) -> Result<Self> {
+        Ok(Self {
+            upload: Upload::plan(&options.copy)?,
+            download: Download::plan(&options.output)?,
+            signals: Signals::catch().context("can't catch signals")?,
+            options,
+        })
+    }
+
+    async fn execute(self, client: &Client, place: Place) -> Result<ExitCode> {
+        let Self { options, upload, download, mut signals } = self;
+        let (feeds, input) = Feeds::start(!options.no_stdin, upload);
+        let (command, key) = (options.command(), options.idempotency_key.as_deref());
+        let mut run = match place {
+            Place::FreshVm(spec) => client.run(spec, command, input, key),
+            Place::Sandbox(id) => client.exec(&id, command, input, key),
+        };
+        let mut relay = Relay::new(options.json, download);
+        let ending = tokio::select! {
+            status = relay.follow(&mut run) => status.map(Some),
+            error = feeds.failure() => Err(error),
+            () = signals.first() => Ok(None),
+        };
+        match ending {
+            Ok(Some(status)) => {
+                run.close().await;
+                Ok(status.into())
+            }
+            Ok(None) => {
+                cancel(run, relay.interrupted()).await;
+                Ok(INTERRUPTED.into())
+            }
+            // The fleet has refused the command, or can't be told to stop it.
+            Err(error) if is_final(&error) => Err(error),
+            Err(error) => {
+                cancel(run, Relay::silent()).await;
+                Err(error)
+            }
+        }
+    }
+}
+
+fn is_final(error: &anyhow::Error) -> bool {
+    use mayfly_client::Error::{Refused, Unavailable, Unreachable};
+    matches!(error.downcast_ref(), Some(Refused { .. } | Unavailable { .. } | Unreachable { .. }))
+}
+
+/// Stops the command, and reads on to its result so that the fleet can drop the output.
+async fn cancel(mut run: Run, mut relay: Relay) {
+    let cancelled = run.canceller().cancel().await;
+    let wind_down = async {
+        match cancelled {
+            Ok(()) => {
+                let _ = relay.follow(&mut run).await;
+                run.close().await;
+            }
+            Err(error) => {
+                let warning = format!("the command may still be running: {error}");
+                off_thread(move || terminal::complain(warning)).await;
+            }
+        }
+    };
+    let _ = timeout(RESULT_PATIENCE, wind_down).await;
+}
+
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.expect("blocking work runs to its end")
+}

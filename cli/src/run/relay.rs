@@ -1,0 +1,97 @@
+//! Takes a command's output and result to the user.
+
+use std::{io, mem};
+
+use anyhow::Result;
+use bytes::Bytes;
+use mayfly_client::{Event, Run};
+use mayfly_proto::types::{Outcome, RunResult, Stream};
+
+use super::off_thread;
+use crate::files::Download;
+use crate::report::{self, Report};
+use crate::terminal;
+
+#[derive(Default)]
+enum Mode {
+    /// Output goes straight to stdout and stderr.
+    Live,
+    /// Output is kept for the result.
+    Json { stdout: Vec<u8>, stderr: Vec<u8> },
+    /// Output is dropped, as its reader may be blocked, but the end is reported.
+    Muted,
+    #[default]
+    Silent,
+}
+
+#[derive(Default)]
+pub struct Relay {
+    mode: Mode,
+    download: Option<Download>,
+}
+
+impl Relay {
+    pub fn new(json: bool, download: Option<Download>) -> Self {
+        let mode = if json { Mode::Json { stdout: vec![], stderr: vec![] } } else { Mode::Live };
+        Self { mode, download }
+    }
+
+    pub fn silent() -> Self {
+        Self::default()
+    }
+
+    /// What is still of use once the user has asked to stop.
+    pub fn interrupted(self) -> Self {
+        let mode = if matches!(self.mode, Mode::Live) { Mode::Muted } else { self.mode };
+        Self { mode, download: None }
+    }
+
+    /// Returns the exit status.
+    pub async fn follow(&mut self, run: &mut Run) -> Result<u8> {
+        loop {
+            match run.next().await? {
+                Event::Output(stream, data) => self.pass_on(stream, data).await?,
+                Event::Result(result) => {
+                    let relay = mem::take(self);
+                    return off_thread(move || relay.conclude(&result)).await;
+                }
+            }
+        }
+    }
+
+    async fn pass_on(&mut self, stream: Stream, data: Bytes) -> Result<()> {
+        match (stream, &mut self.mode, &mut self.download) {
+            (Stream::Stdout, Mode::Live, _) => {
+                off_thread(move || terminal::write(io::stdout(), &data)).await?;
+            }
+            (Stream::Stderr, Mode::Live, _) => {
+                off_thread(move || terminal::write(io::stderr(), &data)).await?;
+            }
+            (Stream::Stdout, Mode::Json { stdout: kept, .. }, _)
+            | (Stream::Stderr, Mode::Json { stderr: kept, .. }, _) => kept.extend_from_slice(&data),
+            (Stream::FilesOut, _, Some(download)) => download.receive(&data)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn conclude(self, result: &RunResult) -> Result<u8> {
+        let exit = result.exit.clone().unwrap_or_default();
+        if matches!(self.mode, Mode::Silent) {
+            return Ok(exit.shell_status());
+        }
+        if let Some(download) = self.download.filter(|_| exit.outcome() != Outcome::Cancelled) {
+            download.unpack(&exit.missing_outputs)?.iter().for_each(terminal::complain);
+        }
+        if exit.truncated {
+            terminal::complain("the output was truncated at its limit; --max-output raises it");
+        }
+        if let Some(explanation) = report::explain(&exit) {
+            terminal::complain(explanation);
+        }
+        if let Mode::Json { stdout, stderr } = &self.mode {
+            terminal::print_line(serde_json::to_string(&Report::new(result, stdout, stderr))?)?;
+        }
+        Ok(exit.shell_status())
+    }
+}
