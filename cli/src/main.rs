@@ -1,7 +1,9 @@
 //! The `mayfly` binary.
 
 mod connect;
+mod daemon;
 mod dev;
+mod doctor;
 mod files;
 mod listing;
 mod node;
@@ -16,6 +18,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use mayfly_worker::{image, jail};
 
 /// Runs untrusted code, each task in its own microVM
 #[derive(Parser)]
@@ -29,6 +32,21 @@ enum Cli {
     /// See the fleet's schedulers and workers
     #[command(subcommand)]
     Node(node::Action),
+    /// Run a whole fleet on this machine, in the foreground
+    Dev(dev::Args),
+    /// Run a scheduler, or back one up
+    Scheduler(daemon::scheduler::Args),
+    /// Run a worker
+    Worker(daemon::worker::Args),
+    /// Check that this host can run VMs, and is fit for production
+    Doctor(doctor::Args),
+    /// Fetch the guest kernel and build the base template now, and print the cache's folder
+    Prepare,
+    /// For benchmarks that drive a VM without a worker
+    #[command(hide = true)]
+    PrintAgent,
+    #[command(name = jail::HELPER_COMMAND, hide = true)]
+    JailHelper { settings: String },
 }
 
 fn main() -> ExitCode {
@@ -36,6 +54,17 @@ fn main() -> ExitCode {
         Ok(Cli::Run(args)) => as_client(run::run(args)),
         Ok(Cli::Sandbox(action)) => as_client(sandbox::run(action)),
         Ok(Cli::Node(action)) => as_client(node::run(action)),
+        Ok(Cli::Dev(args)) => as_client(dev::run(args)),
+        Ok(Cli::Scheduler(args)) => daemon::scheduler::run(args),
+        Ok(Cli::Worker(args)) => daemon::worker::run(args),
+        Ok(Cli::Doctor(args)) => doctor::run(args),
+        Ok(Cli::Prepare) => {
+            image::prepare().and_then(|cache| terminal::print_line(cache.display())).map(success)
+        }
+        Ok(Cli::PrintAgent) => {
+            terminal::write(std::io::stdout(), daemon::worker::AGENT).map(success)
+        }
+        Ok(Cli::JailHelper { settings }) => jail::helper::main(&settings).map(success),
         Err(usage) if usage.use_stderr() && passes_on_a_status() => {
             let _ = usage.print();
             return ExitCode::from(run::FAILED);
@@ -49,6 +78,10 @@ fn main() -> ExitCode {
         terminal::complain(format_args!("{error:#}"));
         ExitCode::from(if passes_on_a_status() { run::FAILED } else { 1 })
     })
+}
+
+fn success((): ()) -> ExitCode {
+    ExitCode::SUCCESS
 }
 
 /// Whether the exit status is a guest command's, which our own failures must not be taken for.

@@ -1,26 +1,47 @@
 //! `mayfly node`: the fleet's schedulers and workers.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use mayfly_proto::public::Node;
-use mayfly_proto::types::{Pool, Resources};
+use mayfly_proto::types::{Pool, Resources, Role};
 use serde::Serialize;
 
-use crate::connect;
 use crate::listing::{Listing, Row};
 use crate::sandbox::SpecRow;
 use crate::units::show_mebibytes;
+use crate::{connect, terminal, units};
 
 #[derive(clap::Subcommand)]
 pub enum Action {
     /// List the nodes, with each worker's load and warm VMs
     List(Listing),
+    /// Print a token with which workers, or schedulers, can join
+    Token {
+        /// Admit schedulers instead of workers
+        #[arg(long)]
+        scheduler: bool,
+        /// How long nodes can join with it [default: 15m]
+        #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+        lifetime: Option<Duration>,
+    },
 }
 
-pub async fn run(Action::List(listing): Action) -> Result<ExitCode> {
-    let nodes = connect::client()?.list_nodes().await?;
-    listing.print(&nodes.into_iter().map(NodeRow::from).collect::<Vec<_>>())?;
+pub async fn run(action: Action) -> Result<ExitCode> {
+    let client = connect::client()?;
+    match action {
+        Action::List(listing) => {
+            let nodes = client.list_nodes().await?;
+            listing.print(&nodes.into_iter().map(NodeRow::from).collect::<Vec<_>>())?;
+        }
+        Action::Token { scheduler, lifetime } => {
+            let role = if scheduler { Role::Scheduler } else { Role::Worker };
+            terminal::print_line(terminal::escape(
+                &client.create_join_token(role, lifetime).await?,
+            ))?;
+        }
+    }
     Ok(ExitCode::SUCCESS)
 }
 

@@ -29,6 +29,9 @@ pub struct SpecOptions {
     /// What commands may do inside the VM
     #[arg(long, value_enum, default_value_t = Profile::Strict)]
     profile: Profile,
+    /// Run only on a worker that has this label
+    #[arg(long = "label", value_name = "LABEL")]
+    labels: Vec<String>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -51,6 +54,7 @@ impl SpecOptions {
             memory_mib: self.memory.unwrap_or_default(),
             disk_mib: self.disk.unwrap_or_default(),
             profile: profile.into(),
+            labels: self.labels,
         }
     }
 }

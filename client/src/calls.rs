@@ -6,12 +6,14 @@
 use std::time::Duration;
 
 use mayfly_proto::id::{CommandId, SandboxId, random_text};
+use mayfly_proto::public::change::Change as Kind;
 use mayfly_proto::public::open::Target;
 use mayfly_proto::public::{
-    CreateSandboxRequest, NewCommand, NewTask, Node, Sandbox, SandboxRequest,
+    Change, CreateSandboxRequest, JoinTokenRequest, NewCommand, NewTask, Node, Sandbox,
+    SandboxRequest,
 };
 use mayfly_proto::saturate;
-use mayfly_proto::types::{Command, CommandRef, Empty, Spec};
+use mayfly_proto::types::{Command, CommandRef, Empty, Role, Spec};
 
 use crate::{Client, Error, Input, Run};
 
@@ -19,7 +21,8 @@ impl Client {
     /// Runs a command in a VM of its own.
     pub fn run(&self, spec: Spec, command: Command, input: Input, key: Option<&str>) -> Run {
         let command = Some(input.announced_in(command));
-        let task = NewTask { idempotency_key: or_fresh(key), spec: Some(spec), command };
+        let task =
+            NewTask { idempotency_key: or_fresh(key), spec: Some(spec), command, priority: 0 };
         Run::start(self.clone(), Target::Task(task), input)
     }
 
@@ -50,6 +53,7 @@ impl Client {
             idempotency_key: or_fresh(key),
             spec: Some(spec),
             lifetime_ms: lifetime.map_or(0, |lifetime| saturate(lifetime.as_millis())),
+            priority: 0,
         };
         self.retry(|mut rpc| async move { rpc.create_sandbox(request.clone()).await }).await
     }
@@ -63,6 +67,25 @@ impl Client {
     pub async fn list_sandboxes(&self) -> Result<Vec<Sandbox>, Error> {
         let list = self.retry(|mut rpc| async move { rpc.list_sandboxes(Empty {}).await }).await?;
         Ok(list.sandboxes)
+    }
+
+    pub async fn administer(&self, change: Kind) -> Result<(), Error> {
+        let change = &Change { change: Some(change) };
+        self.retry(|mut rpc| async move { rpc.administer(change.clone()).await }).await.map(drop)
+    }
+
+    /// Any number of nodes may join with the token until it expires.
+    pub async fn create_join_token(
+        &self,
+        role: Role,
+        lifetime: Option<Duration>,
+    ) -> Result<String, Error> {
+        let lifetime_ms = lifetime.map_or(0, |lifetime| saturate(lifetime.as_millis()));
+        let request = &JoinTokenRequest { secret: random_text(32), role: role.into(), lifetime_ms };
+        Ok(self
+            .retry(|mut rpc| async move { rpc.create_join_token(request.clone()).await })
+            .await?
+            .token)
     }
 
     pub async fn list_nodes(&self) -> Result<Vec<Node>, Error> {

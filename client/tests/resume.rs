@@ -8,11 +8,11 @@ use mayfly_proto::flow::MAX_CHUNK;
 use mayfly_proto::public::mayfly_server::{Mayfly, MayflyServer};
 use mayfly_proto::public::open::Target;
 use mayfly_proto::public::run_frame::Frame;
-use mayfly_proto::public::{
-    CreateSandboxRequest, NodeList, Open, RunFrame, Sandbox, SandboxList, SandboxRequest,
-};
+use mayfly_proto::public::*;
 use mayfly_proto::types::event::Event as Said;
-use mayfly_proto::types::{self, Ack, Chunk, Command, CommandRef, Empty, RunResult, Spec, Stream};
+use mayfly_proto::types::{
+    self, Ack, BlobPiece, Chunk, Command, CommandRef, Empty, RunResult, Spec, Stream,
+};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -23,36 +23,59 @@ type Reply<T> = Result<Response<T>, Status>;
 
 struct Gateway(mpsc::UnboundedSender<Call>);
 
-#[tonic::async_trait]
-impl Mayfly for Gateway {
-    type RunStream = ReceiverStream<Result<types::Event, Status>>;
+type Replies<T> = ReceiverStream<Result<T, Status>>;
 
-    async fn run(&self, request: Request<Streaming<RunFrame>>) -> Reply<Self::RunStream> {
-        assert_eq!(request.metadata().get("authorization").unwrap(), "Bearer key");
-        let (events, stream) = mpsc::channel(1);
-        self.0.send(Call { frames: request.into_inner(), events }).unwrap();
-        Ok(Response::new(ReceiverStream::new(stream)))
-    }
+/// Takes the calls that no test makes.
+macro_rules! implement {
+    ($($unused:ident($request:ty) -> $reply:ty;)*) => {
+        #[tonic::async_trait]
+        impl Mayfly for Gateway {
+            type RunStream = Replies<types::Event>;
+            type BatchResultsStream = Replies<ResultPage>;
+            type GetBlobStream = Replies<BlobPiece>;
+            type BackupStream = Replies<BlobPiece>;
 
-    async fn cancel(&self, _: Request<CommandRef>) -> Reply<Empty> {
-        Err(Status::unimplemented(""))
-    }
+            async fn run(&self, request: Request<Streaming<RunFrame>>) -> Reply<Self::RunStream> {
+                assert_eq!(request.metadata().get("authorization").unwrap(), "Bearer key");
+                let (events, stream) = mpsc::channel(1);
+                self.0.send(Call { frames: request.into_inner(), events }).unwrap();
+                Ok(Response::new(ReceiverStream::new(stream)))
+            }
 
-    async fn create_sandbox(&self, _: Request<CreateSandboxRequest>) -> Reply<Sandbox> {
-        Err(Status::resource_exhausted("over quota"))
-    }
+            async fn create_sandbox(&self, _: Request<CreateSandboxRequest>) -> Reply<Sandbox> {
+                Err(Status::resource_exhausted("over quota"))
+            }
 
-    async fn kill_sandbox(&self, _: Request<SandboxRequest>) -> Reply<Sandbox> {
-        Err(Status::unimplemented(""))
-    }
+            async fn list_nodes(&self, _: Request<Empty>) -> Reply<NodeList> {
+                Ok(Response::new(NodeList::default()))
+            }
 
-    async fn list_sandboxes(&self, _: Request<Empty>) -> Reply<SandboxList> {
-        Err(Status::unimplemented(""))
-    }
+            $(async fn $unused(&self, _: Request<$request>) -> Reply<$reply> {
+                Err(Status::unimplemented(""))
+            })*
+        }
+    };
+}
 
-    async fn list_nodes(&self, _: Request<Empty>) -> Reply<NodeList> {
-        Ok(Response::new(NodeList::default()))
-    }
+implement! {
+    cancel(CommandRef) -> Empty;
+    kill_sandbox(SandboxRequest) -> Sandbox;
+    list_sandboxes(Empty) -> SandboxList;
+    submit_task(SubmitTaskRequest) -> SandboxRequest;
+    await_task(SandboxRequest) -> TaskResult;
+    create_batch(CreateBatchRequest) -> Batch;
+    add_tasks(AddTasksRequest) -> Batch;
+    get_batch(BatchRequest) -> Batch;
+    list_batches(Empty) -> BatchList;
+    cancel_batch(BatchRequest) -> Batch;
+    close_batch(BatchRequest) -> Batch;
+    batch_results(BatchResultsRequest) -> Replies<ResultPage>;
+    put_blob(Streaming<BlobPiece>) -> Empty;
+    get_blob(BlobRequest) -> Replies<BlobPiece>;
+    list_tenants(Empty) -> TenantList;
+    administer(Change) -> Empty;
+    create_join_token(JoinTokenRequest) -> JoinToken;
+    backup(Empty) -> Replies<BlobPiece>;
 }
 
 struct Call {

@@ -11,9 +11,13 @@ const MAX_LEN: usize = 63;
 
 /// Lowercase letters and digits that nobody can guess, at five bits each.
 pub fn random_text(len: usize) -> String {
+    text_from(&rand::rng().random_iter().take(len).collect::<Vec<u8>>())
+}
+
+/// One letter or digit for five bits of each byte.
+pub fn text_from(bytes: &[u8]) -> String {
     const ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
-    let mut rng = rand::rng();
-    (0..len).map(|_| char::from(ALPHABET[rng.random_range(..ALPHABET.len())])).collect()
+    bytes.iter().map(|&byte| char::from(ALPHABET[usize::from(byte) % ALPHABET.len()])).collect()
 }
 
 macro_rules! name_type {
@@ -59,6 +63,26 @@ name_type!(
     NodeName,
     "a node name"
 );
+
+name_type!(
+    /// Whose work it is, and whose quota it counts against.
+    TenantName,
+    "a tenant's name"
+);
+
+/// What the fleet stores of an API key or a join token's secret, and what it names a blob by.
+pub fn digest(bytes: impl AsRef<[u8]>) -> String {
+    blake3::hash(bytes.as_ref()).to_hex().to_string()
+}
+
+pub fn new_api_key() -> String {
+    format!("mf_{}", random_text(40))
+}
+
+/// A name for a key that can be shown, from its digest.
+pub fn key_id(digest: &str) -> &str {
+    digest.get(..12).unwrap_or(digest)
+}
 
 impl CommandId {
     /// The one command of a task.

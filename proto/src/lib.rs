@@ -1,9 +1,13 @@
 //! Mayfly's three gRPC contracts, the types and rules that they share, and TLS identities.
 
+#[cfg(feature = "host")]
+pub mod durable;
 pub mod flow;
 #[cfg(feature = "host")]
 pub mod id;
 pub mod limits;
+#[cfg(feature = "host")]
+pub mod membership;
 #[cfg(feature = "host")]
 pub mod net;
 mod outcome;
@@ -47,6 +51,10 @@ pub const TASK_DIR: &str = "/task";
 /// The time since the Unix epoch, as the contracts carry it.
 pub fn unix_time() -> std::time::Duration {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+pub fn unix_ms() -> u64 {
+    saturate(unix_time().as_millis())
 }
 
 /// Narrows a count of time units for the wire. Real clocks stay far below the ceiling.

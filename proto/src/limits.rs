@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use crate::types::{Command, Profile, Spec};
+use crate::types::{Command, Inputs, Payload, Profile, Spec};
 
 pub const MIB: u64 = 1 << 20;
 const HOUR_MS: u64 = 3_600_000;
@@ -18,9 +18,28 @@ pub const OUTPUT_BYTES: Limit<u64> =
     Limit::new("the output limit in bytes", 128 * MIB, 1..=4096 * MIB);
 pub const PROCESSES: Limit<u32> = Limit::new("the process limit", 1024, 1..=32_768);
 
+/// For a task whose output the fleet stores.
+pub const STORED_OUTPUT_BYTES: Limit<u64> =
+    Limit::new("the output limit in bytes", MIB, 1..=128 * MIB);
+pub const JOIN_TOKEN_MS: Limit<u64> =
+    Limit::new("a join token's lifetime in ms", HOUR_MS / 4, 1..=168 * HOUR_MS);
+pub const BATCH_TASKS: Limit<u32> = Limit::new("the tasks in a batch", 0, 1..=10_000_000);
+
+/// Of one task's inputs, or of its outputs. More goes to the blob store.
+pub const MAX_INLINE_BYTES: usize = 16 << 10;
+pub const MAX_BLOB_BYTES: u64 = 1024 * MIB;
+pub const MAX_BLOB_PIECE: usize = 256 << 10;
+pub const MAX_INPUT_FILES: usize = 1024;
+pub const MAX_BATCH_SHAPES: usize = 1024;
+pub const MAX_TASKS_PER_REQUEST: usize = 4096;
+pub const MAX_TASK_ID_BYTES: usize = 256;
+pub const MAX_LABELS: usize = 32;
+/// Tries at a task that the fleet keeps failing.
+pub const MAX_ATTEMPTS: u32 = 3;
 /// Arguments, environment and paths together.
 pub const MAX_COMMAND_BYTES: usize = 2 << 20;
 pub const MAX_OUTPUT_PATHS: usize = 1024;
+pub const MAX_RUNNING_COMMANDS: usize = 256;
 pub const MAX_NAME_BYTES: usize = 128;
 
 /// Why a request was refused, in words for the user.
@@ -56,7 +75,7 @@ impl<T: Copy + Default + Display + PartialOrd> Limit<T> {
     }
 }
 
-fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), Invalid> {
+pub fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), Invalid> {
     if holds { Ok(()) } else { Err(Invalid(otherwise())) }
 }
 
@@ -72,6 +91,8 @@ impl Spec {
         require(Profile::try_from(self.profile).is_ok(), || {
             format!("there is no profile {}", self.profile)
         })?;
+        check_labels(&self.labels)?;
+        self.labels.sort();
         self.cpus = CPUS.resolve(self.cpus)?;
         self.memory_mib = MEMORY_MIB.resolve(self.memory_mib)?;
         self.disk_mib = DISK_MIB.resolve(self.disk_mib)?;
@@ -112,6 +133,65 @@ impl Command {
         self.max_processes = PROCESSES.resolve(self.max_processes)?;
         Ok(self)
     }
+}
+
+impl Inputs {
+    pub fn payloads(&self) -> impl Iterator<Item = &Payload> {
+        let files = self.files.iter().flat_map(|file| &file.contents);
+        self.stdin.iter().chain(files).chain(&self.archive)
+    }
+
+    pub fn blobs(&self) -> impl Iterator<Item = &String> {
+        self.payloads().map(|payload| &payload.blob).filter(|digest| !digest.is_empty())
+    }
+
+    /// Checks the inputs, and resolves the command that will be fed them.
+    pub fn resolve(&self, command: Command) -> Result<Command, Invalid> {
+        require(self.files.len() <= MAX_INPUT_FILES, || {
+            format!("a task has at most {MAX_INPUT_FILES} files; send more as an archive")
+        })?;
+        for file in &self.files {
+            check_file_path(&file.path)?;
+        }
+        let inline: usize = self.payloads().map(|payload| payload.data.len()).sum();
+        require(inline <= MAX_INLINE_BYTES, || {
+            format!(
+                "{inline} bytes of input are inline, and past {MAX_INLINE_BYTES} they must be blobs"
+            )
+        })?;
+        require(
+            self.payloads().all(|payload| payload.blob.is_empty() || payload.data.is_empty()),
+            || "a payload has both data and a blob".into(),
+        )?;
+        Command {
+            max_output: STORED_OUTPUT_BYTES.resolve(command.max_output)?,
+            stream_stdin: self.stdin.is_some(),
+            stream_files: !self.files.is_empty() || self.archive.is_some(),
+            ..command
+        }
+        .resolved()
+    }
+}
+
+pub fn check_file_path(path: &str) -> Result<(), Invalid> {
+    let ends_in_a_name = !matches!(path.rsplit('/').next(), Some("" | "."));
+    let plain =
+        !path.contains('\0') && path.split('/').all(|step| step != ".." && step.len() <= 255);
+    require(ends_in_a_name && plain && path.len() <= 1024, || {
+        format!("{path:.100?} can't name a file: give a path of at most 1024 bytes, with no `..`")
+    })
+}
+
+pub fn check_labels(labels: &[String]) -> Result<(), Invalid> {
+    let plain = |label: &String| {
+        (1..=MAX_NAME_BYTES).contains(&label.len())
+            && label.bytes().all(|byte| byte.is_ascii_graphic())
+    };
+    require(labels.len() <= MAX_LABELS && labels.iter().all(plain), || {
+        format!(
+            "there may be {MAX_LABELS} labels, each of 1 to {MAX_NAME_BYTES} ASCII characters with no space"
+        )
+    })
 }
 
 #[cfg(test)]

@@ -1,9 +1,18 @@
 //! HTTP/2 settings for every hop between hosts.
 
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket};
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Endpoint, Error, Server};
+
+/// A report after an outage, or a Raft entry that holds one.
+pub const MAX_FLEET_MESSAGE: usize = 64 << 20;
+
+pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
@@ -31,4 +40,34 @@ pub fn server() -> Server {
 /// Connections with Nagle's algorithm off, which would add 40 ms to small messages.
 pub fn incoming(listener: impl Into<TcpIncoming>) -> TcpIncoming {
     listener.into().with_nodelay(Some(true))
+}
+
+/// The address at which `peer` can reach a listener, which may be bound to every interface.
+pub fn reachable_address(mut bound: SocketAddr, peer: Option<&str>) -> io::Result<String> {
+    if bound.ip().is_unspecified() {
+        let peer =
+            peer.ok_or(io::Error::other("say with --advertise where other nodes reach this one"))?;
+        // This asks the routing table, and sends nothing.
+        let probe = UdpSocket::bind((bound.ip(), 0))?;
+        probe.connect(peer)?;
+        bound.set_ip(probe.local_addr()?.ip());
+    }
+    Ok(bound.to_string())
+}
+
+/// With room for a whole fleet to connect at once.
+pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(4096)
+    };
+    anyhow::Context::with_context(listen(), || format!("can't listen on {address}"))
+}
+
+/// The usual soft limit is too low for a daemon's connections.
+pub fn allow_many_files() -> io::Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }

@@ -1,6 +1,6 @@
 //! Outcomes and isolation as every interface spells them.
 
-use crate::types::{Exit, Isolation, Outcome, Profile};
+use crate::types::{Exit, Isolation, Outcome, Outputs, Payload, Profile, Role};
 
 impl Outcome {
     pub fn name(self) -> &'static str {
@@ -26,6 +26,25 @@ impl Isolation {
     }
 }
 
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Worker => "worker",
+            Self::Scheduler => "scheduler",
+        }
+    }
+}
+
+impl Outputs {
+    pub fn payloads(&self) -> impl Iterator<Item = &Payload> {
+        [&self.stdout, &self.stderr, &self.files].into_iter().flatten()
+    }
+
+    pub fn blobs(&self) -> impl Iterator<Item = &String> {
+        self.payloads().map(|payload| &payload.blob).filter(|digest| !digest.is_empty())
+    }
+}
+
 impl Profile {
     pub fn name(self) -> &'static str {
         match self {
@@ -44,6 +63,11 @@ impl Exit {
         Self { outcome: Outcome::Exited.into(), exit_code: Some(code), ..Self::default() }
     }
 
+    /// What a batch counts it as: the outcome, or `failed` for an exit code other than 0.
+    pub fn tally_name(&self) -> &'static str {
+        if self.exit_code.is_some_and(|code| code != 0) { "failed" } else { self.outcome().name() }
+    }
+
     /// The status that a shell would report for this end.
     pub fn shell_status(&self) -> u8 {
         let status = match self.outcome() {
@@ -55,5 +79,27 @@ impl Exit {
             Outcome::Crashed | Outcome::InfraError | Outcome::Unspecified => None,
         };
         status.and_then(|status| u8::try_from(status).ok()).unwrap_or(125)
+    }
+}
+
+#[cfg(feature = "host")]
+impl crate::public::Scope {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Run => "run",
+            Self::Admin => "admin",
+        }
+    }
+}
+
+#[cfg(feature = "host")]
+impl crate::public::Privilege {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Root => "root",
+            Self::Emulated => "emulated",
+            Self::Egress => "egress",
+        }
     }
 }

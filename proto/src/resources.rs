@@ -6,6 +6,16 @@ use std::ops::{AddAssign, SubAssign};
 use crate::types::{Resources, Spec};
 
 impl Spec {
+    /// What tells one VM from another, wherever it is placed.
+    pub fn machine(&self) -> Self {
+        Self { template: self.template.clone(), labels: Vec::new(), ..*self }
+    }
+
+    pub fn is_same_machine(&self, other: &Self) -> bool {
+        (self.resources(), self.profile, &self.template)
+            == (other.resources(), other.profile, &other.template)
+    }
+
     pub fn resources(&self) -> Resources {
         Resources { cpus: self.cpus, memory_mib: self.memory_mib, disk_mib: self.disk_mib }
     }

@@ -1,1 +1,29 @@
+//! Mayfly's worker: it bakes snapshots, keeps a pool of jailed VMs restored from them, and runs
+//! what the scheduler assigns.
 
+mod agent;
+mod daemon;
+pub mod factory;
+mod folder;
+pub mod host;
+pub mod image;
+pub mod jail;
+pub mod link;
+mod node;
+mod pool;
+mod sandbox;
+mod service;
+mod snapshot;
+mod vmm;
+
+pub use daemon::{Config, Stop, Worker};
+pub use vmm::Emulation;
+
+/// The log target of news that someone who is waiting for a first VM should see.
+pub const PROGRESS: &str = "progress";
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

@@ -48,15 +48,15 @@ pub async fn run(Args { spec, command }: Args) -> Result<ExitCode> {
     if let Some(config) = Config::from_env()? {
         return job.execute(&Client::new(&config)?, place).await;
     }
-    let fleet = tokio::select! {
-        fleet = Embedded::start() => fleet?,
-        () = job.signals.first() => return Ok(INTERRUPTED.into()),
+    let mut fleet = Embedded::new()?;
+    let start_and_execute = async {
+        let config = tokio::select! {
+            config = fleet.start() => config?,
+            () = job.signals.first() => return Ok(INTERRUPTED.into()),
+        };
+        job.execute(&Client::new(&config)?, place).await
     };
-    let connect_and_execute = async {
-        let client = Client::new(&Config::new(&fleet.url, &fleet.key))?;
-        job.execute(&client, place).await
-    };
-    let status = connect_and_execute.await;
+    let status = start_and_execute.await;
     fleet.stop().await;
     status
 }

@@ -1,0 +1,86 @@
+//! `mayfly worker`.
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use mayfly_proto::limits::check_labels;
+use mayfly_proto::types::Resources;
+use mayfly_worker::{Config, Emulation, Worker};
+
+use super::{NodeOptions, Stop};
+use crate::units;
+
+pub const AGENT: &[u8] = include_bytes!(env!("MAYFLY_AGENT"));
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    node: NodeOptions,
+    /// Where it listens for schedulers
+    #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:7072")]
+    listen: SocketAddr,
+    /// Run VMs in QEMU without KVM, which is slow and is no security boundary
+    #[arg(long)]
+    emulate: bool,
+    /// The fewest VMs of the default kind to keep warm; 0 turns all pools off
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    pool: usize,
+    /// A label that tasks can ask for, such as zone=a
+    #[arg(long = "label", value_name = "LABEL")]
+    labels: Vec<String>,
+    /// The CPUs to offer [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    cpus: Option<u32>,
+    /// The memory to offer [default: four fifths]
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    memory: Option<u64>,
+    /// The disk to offer, which is never overcommitted [default: four fifths of what is free]
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    disk: Option<u64>,
+    /// How many vCPUs may share one CPU
+    #[arg(long, value_name = "RATIO", default_value_t = 4.0, value_parser = ratio)]
+    cpu_overcommit: f64,
+    /// How many times its memory the VMs may add up to
+    #[arg(long, value_name = "RATIO", default_value_t = 1.0, value_parser = ratio)]
+    memory_overcommit: f64,
+}
+
+fn ratio(text: &str) -> Result<f64> {
+    let ratio = text.parse()?;
+    ensure!((1.0..=64.0).contains(&ratio), "a ratio is from 1 to 64");
+    Ok(ratio)
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    check_labels(&args.labels)?;
+    let (dir, NodeOptions { name, join, advertise, lifeline, .. }) = (args.node.dir(), args.node);
+    let config = Config {
+        name: super::name_or_default(name, "worker")?,
+        join,
+        listen: args.listen,
+        advertise,
+        pool: args.pool,
+        labels: args.labels,
+        offer: Resources {
+            cpus: args.cpus.unwrap_or_default(),
+            memory_mib: args.memory.unwrap_or_default(),
+            disk_mib: args.disk.unwrap_or_default(),
+        },
+        cpu_overcommit: args.cpu_overcommit,
+        memory_overcommit: args.memory_overcommit,
+    };
+    super::start_logging(lifeline);
+    let emulation = if args.emulate { Emulation::Always } else { Emulation::Never };
+    let worker = Worker::set_up(&dir, emulation, &std::env::current_exe()?, AGENT)?;
+    super::serve(async {
+        let stop = super::stop_requested(lifeline)?;
+        let stop = async {
+            match stop.await {
+                Stop::Signal => mayfly_worker::Stop::LeavingSandboxes,
+                Stop::LifelineCut => mayfly_worker::Stop::DestroyingAll,
+            }
+        };
+        worker.serve(config, stop).await
+    })
+}

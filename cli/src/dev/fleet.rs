@@ -1,0 +1,213 @@
+//! A fleet on loopback. Its nodes join in the same way as any other's.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use mayfly_client::{Client, Config};
+use mayfly_proto::membership::IDENTITY_FILE;
+use mayfly_proto::public::change::{Change, SetGrant};
+use mayfly_proto::public::{Grant, Privilege};
+use mayfly_proto::types::Role;
+use mayfly_proto::{durable, unix_ms};
+use mayfly_scheduler::state::DEFAULT_TENANT;
+use mayfly_worker::{host, image};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::node::Node;
+use crate::daemon::scheduler::PUBLIC_ADDRESS_FILE;
+use crate::terminal;
+
+const GRANT_MS: u64 = 365 * 86_400_000;
+const ANY_PORT: &str = "127.0.0.1:0";
+const SUDO_REFRESH: Duration = Duration::from_secs(60);
+
+pub struct Shape {
+    pub schedulers: usize,
+    pub workers: usize,
+    pub pool: usize,
+    pub emulate: bool,
+    pub worker_grace: Option<String>,
+}
+
+/// Dropping it cuts the nodes' lifelines, after which they clean up by themselves.
+pub struct Fleet {
+    dir: PathBuf,
+    schedulers: Group,
+    workers: Group,
+}
+
+#[derive(Default)]
+struct Group {
+    nodes: JoinSet<Result<()>>,
+    stop: CancellationToken,
+}
+
+impl Group {
+    fn start(&mut self, node: Node) {
+        self.nodes.spawn(node.supervise(self.stop.clone()));
+    }
+
+    async fn stop(&mut self) {
+        self.stop.cancel();
+        while self.nodes.join_next().await.is_some() {}
+    }
+}
+
+/// Does all that may ask for a password or take minutes, while it still has the terminal.
+pub async fn prepare_host(shape: &mut Shape) -> Result<()> {
+    if shape.workers == 0 {
+        return Ok(());
+    }
+    if let Some(problem) = host::kvm_problem().filter(|_| !shape.emulate) {
+        terminal::complain(format_args!(
+            "KVM is not usable ({problem}), so VMs are emulated: slower, and no security boundary"
+        ));
+        shape.emulate = true;
+    }
+    tokio::task::spawn_blocking(image::prepare).await??;
+    if !rustix::process::geteuid().is_root() {
+        let sudo =
+            tokio::process::Command::new("sudo").arg("true").stdin(Stdio::null()).status().await;
+        ensure!(
+            sudo.is_ok_and(|status| status.success()),
+            "making jails takes root: run this as root, or as a user who may use sudo"
+        );
+        // A worker that is restarted hours later can't ask for the password.
+        std::thread::spawn(|| {
+            loop {
+                std::thread::sleep(SUDO_REFRESH);
+                drop(Command::new("sudo").args(["-n", "true"]).output());
+            }
+        });
+    }
+    Ok(())
+}
+
+impl Fleet {
+    pub fn new(dir: &Path) -> Result<Self> {
+        durable::make_private_folder(dir)?;
+        Ok(Self {
+            dir: dir.canonicalize()?,
+            schedulers: Group::default(),
+            workers: Group::default(),
+        })
+    }
+
+    fn node_dir(&self, role: Role, number: usize) -> PathBuf {
+        self.dir.join(format!("{}-{number}", role.name()))
+    }
+
+    fn start_node(&mut self, role: Role, number: usize, shape: &Shape, token: Option<&String>) {
+        let mut args = vec!["--listen".into(), ANY_PORT.into()];
+        let dir = self.node_dir(role, number);
+        let group = match role {
+            Role::Scheduler => {
+                args.push(format!("--fleet-listen={ANY_PORT}"));
+                args.extend(
+                    shape.worker_grace.iter().map(|grace| format!("--worker-grace={grace}")),
+                );
+                &mut self.schedulers
+            }
+            Role::Worker => {
+                args.push(format!("--pool={}", shape.pool));
+                args.extend(shape.emulate.then(|| "--emulate".into()));
+                &mut self.workers
+            }
+        };
+        group.start(Node {
+            role: role.name(),
+            name: format!("{}-{number}", role.name()),
+            dir,
+            args,
+            token: token.cloned(),
+        });
+    }
+
+    /// Returns once every node is ready. A folder from an earlier run keeps its schedulers.
+    pub async fn start(&mut self, shape: &Shape) -> Result<Config> {
+        let has_joined =
+            |number: &usize| self.node_dir(Role::Scheduler, *number).join(IDENTITY_FILE).exists();
+        let known = (1..).take_while(has_joined).count().max(1);
+        (1..=known).for_each(|number| self.start_node(Role::Scheduler, number, shape, None));
+        let client = Client::new(&self.config(known).await?)?;
+
+        if known < shape.schedulers {
+            let token =
+                self.unless_a_node_fails(client.create_join_token(Role::Scheduler, None)).await??;
+            (known + 1..=shape.schedulers)
+                .for_each(|number| self.start_node(Role::Scheduler, number, shape, Some(&token)));
+        }
+        let token =
+            self.unless_a_node_fails(client.create_join_token(Role::Worker, None)).await??;
+        (1..=shape.workers)
+            .for_each(|number| self.start_node(Role::Worker, number, shape, Some(&token)));
+        for privilege in [Privilege::Root, Privilege::Emulated, Privilege::Egress] {
+            let reason = "a local fleet for development".into();
+            let grant = Grant {
+                privilege: privilege.into(),
+                reason,
+                expires_unix_ms: unix_ms() + GRANT_MS,
+                ..Grant::default()
+            };
+            client
+                .administer(Change::SetGrant(SetGrant {
+                    tenant: DEFAULT_TENANT.into(),
+                    grant: Some(grant),
+                }))
+                .await?;
+        }
+
+        let schedulers = known.max(shape.schedulers);
+        let is_up = |state: &str| matches!(state, "leader" | "follower" | "ready" | "cordoned");
+        let all_ready = async {
+            while client.list_nodes().await?.iter().filter(|node| is_up(&node.state)).count()
+                < schedulers + shape.workers
+            {
+                sleep(Duration::from_millis(10)).await;
+            }
+            anyhow::Ok(())
+        };
+        self.unless_a_node_fails(all_ready).await??;
+        self.config(schedulers).await
+    }
+
+    async fn config(&mut self, schedulers: usize) -> Result<Config> {
+        let mut urls = Vec::new();
+        for number in 1..=schedulers {
+            urls.push(format!("http://{}", self.await_file(number, PUBLIC_ADDRESS_FILE).await?));
+        }
+        Ok(Config::new(urls.join(","), self.await_file(1, "admin.key").await?))
+    }
+
+    async fn await_file(&mut self, scheduler: usize, name: &str) -> Result<String> {
+        let path = self.node_dir(Role::Scheduler, scheduler).join(name);
+        let written = async {
+            loop {
+                match fs::read_to_string(&path) {
+                    Ok(text) => return text.trim().into(),
+                    Err(_) => sleep(Duration::from_millis(2)).await,
+                }
+            }
+        };
+        self.unless_a_node_fails(written).await
+    }
+
+    pub async fn unless_a_node_fails<T>(&mut self, work: impl Future<Output = T>) -> Result<T> {
+        let failure = tokio::select! {
+            done = work => return Ok(done),
+            Some(ended) = self.schedulers.nodes.join_next() => ended?,
+            Some(ended) = self.workers.nodes.join_next() => ended?,
+        };
+        Err(failure.err().context("a node has stopped")?)
+    }
+
+    pub async fn stop(&mut self) {
+        self.workers.stop().await;
+        self.schedulers.stop().await;
+    }
+}

@@ -1,0 +1,104 @@
+//! `mayfly dev`, and the fleet that `mayfly run` starts for itself when it is given none.
+
+mod fleet;
+mod node;
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::value_parser;
+use mayfly_client::Config;
+use mayfly_proto::durable;
+use tempfile::TempDir;
+
+use self::fleet::{Fleet, Shape, prepare_host};
+use crate::{daemon, terminal};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder for the fleet's data, and for its `env` file
+    #[arg(long, value_name = "FOLDER", default_value = ".mayfly")]
+    dir: PathBuf,
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=9))]
+    schedulers: u8,
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    workers: u8,
+    /// The fewest VMs that each worker keeps warm; 0 turns all pools off
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    pool: usize,
+    /// Run VMs in QEMU even where KVM is usable
+    #[arg(long)]
+    emulate: bool,
+    /// How long a worker may be silent before its work is given up [default: 30s]
+    #[arg(long, value_name = "DURATION")]
+    worker_grace: Option<String>,
+    /// Stop when stdin closes
+    #[arg(long)]
+    lifeline: bool,
+}
+
+pub async fn run(
+    Args { dir, schedulers, workers, pool, emulate, worker_grace, lifeline }: Args,
+) -> Result<ExitCode> {
+    let mut shape = Shape {
+        schedulers: schedulers.into(),
+        workers: workers.into(),
+        pool,
+        emulate,
+        worker_grace,
+    };
+    let (mut fleet, env) = (Fleet::new(&dir)?, dir.join("env"));
+    let lock = File::open(&dir)?;
+    ensure!(lock.try_lock().is_ok(), "another `mayfly dev` is using {}", dir.display());
+    // Its presence says that the fleet is ready.
+    let _from_a_run_that_was_killed = fs::remove_file(&env);
+
+    let stop = daemon::stop_requested(lifeline)?;
+    let live = async {
+        prepare_host(&mut shape).await?;
+        let Config { urls, key, .. } = fleet.start(&shape).await?;
+        durable::replace(&env, format!("export MAYFLY_URL={urls}\nexport MAYFLY_API_KEY={key}\n"))?;
+        terminal::complain(format_args!(
+            "the fleet is ready; in another shell, run: . {}",
+            env.canonicalize()?.display()
+        ));
+        fleet.unless_a_node_fails(std::future::pending()).await
+    };
+    let outcome = tokio::select! {
+        failed = live => failed,
+        _ = stop => Ok(ExitCode::SUCCESS),
+    };
+    let _never_written = fs::remove_file(&env);
+    fleet.stop().await;
+    outcome
+}
+
+/// A fleet for one command.
+pub struct Embedded {
+    fleet: Fleet,
+    _dir: TempDir,
+}
+
+impl Embedded {
+    pub fn new() -> Result<Self> {
+        // /tmp is often held in memory.
+        let dir = TempDir::with_prefix_in(
+            "mayfly-",
+            std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into()),
+        )?;
+        Ok(Self { fleet: Fleet::new(dir.path())?, _dir: dir })
+    }
+
+    pub async fn start(&mut self) -> Result<Config> {
+        let mut shape =
+            Shape { schedulers: 1, workers: 1, pool: 0, emulate: false, worker_grace: None };
+        prepare_host(&mut shape).await?;
+        self.fleet.start(&shape).await
+    }
+
+    pub async fn stop(mut self) {
+        self.fleet.stop().await;
+    }
+}

@@ -1,0 +1,75 @@
+//! Who is calling, and whether their key allows it.
+
+use mayfly_proto::id::{self, key_id, random_text};
+use mayfly_proto::limits::{MAX_TASK_ID_BYTES, require};
+use mayfly_proto::public::Scope;
+use mayfly_proto::unix_ms;
+use mayfly_scheduler::state::State;
+use tonic::Status;
+use tonic::metadata::MetadataMap;
+
+use crate::Gateway;
+
+#[derive(Clone)]
+pub struct Caller {
+    pub key: String,
+    pub tenant: String,
+    pub scope: Scope,
+}
+
+fn presented_digest(metadata: &MetadataMap) -> Result<String, Status> {
+    let header = metadata.get("authorization").and_then(|header| header.to_str().ok());
+    let key =
+        header.and_then(|header| header.strip_prefix("Bearer ")).filter(|key| !key.is_empty());
+    key.map(id::digest).ok_or(Status::unauthenticated("the request has no API key"))
+}
+
+fn identify(state: &State, digest: &str, needed: Scope) -> Result<Caller, Status> {
+    let known = state.records.keys.get(key_id(digest)).is_some_and(|key| key.digest == digest);
+    let key = state.live_key(if known { key_id(digest) } else { "" }, unix_ms())?;
+    if key.scope() < needed {
+        let (has, needed) = (key.scope().name(), needed.name());
+        return Err(Status::permission_denied(format!(
+            "that takes a key with the `{needed}` scope, and this one has `{has}`"
+        )));
+    }
+    Ok(Caller { key: key_id(digest).into(), tenant: key.tenant.clone(), scope: key.scope() })
+}
+
+impl Gateway {
+    /// For a call that goes through the log, where its key is checked again.
+    pub async fn writer(&self, metadata: &MetadataMap, needed: Scope) -> Result<Caller, Status> {
+        let digest = presented_digest(metadata)?;
+        self.scheduler.check(|state| identify(state, &digest, needed)).await
+    }
+
+    /// For any other call. All that it then reads is up to date, as is the check of its key.
+    pub async fn reader(&self, metadata: &MetadataMap, needed: Scope) -> Result<Caller, Status> {
+        let digest = presented_digest(metadata)?;
+        self.scheduler.barrier().await?;
+        identify(&self.scheduler.state(), &digest, needed)
+    }
+
+    /// Ends a long call whose key has been revoked meanwhile.
+    pub fn still_allowed(&self, caller: &Caller) -> Result<(), Status> {
+        self.scheduler.state().live_key(&caller.key, unix_ms()).map(drop)
+    }
+
+    /// The id of what a request creates. With no idempotency key, it is a new one.
+    pub fn id_for(
+        &self,
+        kind: char,
+        caller: &Caller,
+        idempotency_key: &str,
+    ) -> Result<String, Status> {
+        require(idempotency_key.len() <= MAX_TASK_ID_BYTES, || {
+            format!("an idempotency key has at most {MAX_TASK_ID_BYTES} bytes")
+        })?;
+        let fresh = idempotency_key.is_empty().then(|| random_text(26));
+        Ok(self.scheduler.derive_id(
+            kind,
+            &caller.tenant,
+            fresh.as_deref().unwrap_or(idempotency_key),
+        ))
+    }
+}

@@ -1,0 +1,151 @@
+//! Each call of the contract, with the scope that it takes.
+
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
+use mayfly_proto::public::mayfly_server::Mayfly;
+use mayfly_proto::public::*;
+use mayfly_proto::types::{BlobPiece, CommandRef, Empty, Event};
+use mayfly_scheduler::format::command::Op;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::{Gateway, run};
+
+type Answer<T> = Result<Response<T>, Status>;
+type Pieces = BoxStream<'static, Result<BlobPiece, Status>>;
+
+fn done((): ()) -> Response<Empty> {
+    Response::new(Empty {})
+}
+
+#[tonic::async_trait]
+impl Mayfly for Gateway {
+    type RunStream = ReceiverStream<Result<Event, Status>>;
+    type BatchResultsStream = ReceiverStream<Result<ResultPage, Status>>;
+    type GetBlobStream = Pieces;
+    type BackupStream = Pieces;
+
+    async fn run(&self, request: Request<Streaming<RunFrame>>) -> Answer<Self::RunStream> {
+        let caller = self.writer(request.metadata(), Scope::Run).await?;
+        Ok(Response::new(run::start(self.clone(), caller, request.into_inner())))
+    }
+
+    async fn cancel(&self, request: Request<CommandRef>) -> Answer<Empty> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.cancel(&caller, request.into_inner()).await.map(done)
+    }
+
+    async fn create_sandbox(&self, request: Request<CreateSandboxRequest>) -> Answer<Sandbox> {
+        let caller = self.writer(request.metadata(), Scope::Run).await?;
+        self.create_sandbox(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn kill_sandbox(&self, request: Request<SandboxRequest>) -> Answer<Sandbox> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.kill_sandbox(&caller, &request.get_ref().id).await.map(Response::new)
+    }
+
+    async fn list_sandboxes(&self, request: Request<Empty>) -> Answer<SandboxList> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        Ok(Response::new(SandboxList { sandboxes: self.list_sandboxes(&caller) }))
+    }
+
+    async fn submit_task(&self, request: Request<SubmitTaskRequest>) -> Answer<SandboxRequest> {
+        let caller = self.writer(request.metadata(), Scope::Run).await?;
+        let SubmitTaskRequest { task, inputs } = request.into_inner();
+        let id = self
+            .submit_task(&caller, task.unwrap_or_default(), Some(inputs.unwrap_or_default()))
+            .await?;
+        Ok(Response::new(SandboxRequest { id }))
+    }
+
+    async fn await_task(&self, request: Request<SandboxRequest>) -> Answer<TaskResult> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        self.await_task(&caller, &request.get_ref().id).await.map(Response::new)
+    }
+
+    async fn create_batch(&self, request: Request<CreateBatchRequest>) -> Answer<Batch> {
+        let caller = self.writer(request.metadata(), Scope::Run).await?;
+        self.create_batch(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn add_tasks(&self, request: Request<AddTasksRequest>) -> Answer<Batch> {
+        let caller = self.writer(request.metadata(), Scope::Run).await?;
+        self.add_tasks(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_batch(&self, request: Request<BatchRequest>) -> Answer<Batch> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        self.batch(&caller, &request.get_ref().id).map(Response::new)
+    }
+
+    async fn list_batches(&self, request: Request<Empty>) -> Answer<BatchList> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        Ok(Response::new(BatchList { batches: self.list_batches(&caller) }))
+    }
+
+    async fn cancel_batch(&self, request: Request<BatchRequest>) -> Answer<Batch> {
+        let caller = self.writer(request.metadata(), Scope::Run).await?;
+        self.cancel_batch(&caller, &request.get_ref().id).await.map(Response::new)
+    }
+
+    async fn close_batch(&self, request: Request<BatchRequest>) -> Answer<Batch> {
+        let (caller, id) =
+            (self.writer(request.metadata(), Scope::Run).await?, &request.get_ref().id);
+        self.change_batch(&caller, id, Op::CloseBatch(id.clone())).await.map(Response::new)
+    }
+
+    async fn batch_results(
+        &self,
+        request: Request<BatchResultsRequest>,
+    ) -> Answer<Self::BatchResultsStream> {
+        let (caller, gateway) = (self.reader(request.metadata(), Scope::Read).await?, self.clone());
+        let (pages, stream) = mpsc::channel(2);
+        tokio::spawn(async move {
+            if let Err(status) = gateway.send_results(&caller, request.into_inner(), &pages).await {
+                drop(pages.send(Err(status)).await);
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn put_blob(&self, request: Request<Streaming<BlobPiece>>) -> Answer<Empty> {
+        let caller = self.writer(request.metadata(), Scope::Run).await?;
+        self.scheduler.put_blob(&caller.key, &caller.tenant, request.into_inner()).await.map(done)
+    }
+
+    async fn get_blob(&self, request: Request<BlobRequest>) -> Answer<Pieces> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        self.scheduler.get_blob(&caller.tenant, &request.get_ref().digest).await.map(Response::new)
+    }
+
+    async fn list_tenants(&self, request: Request<Empty>) -> Answer<TenantList> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        Ok(Response::new(TenantList { tenants: self.list_tenants(&caller) }))
+    }
+
+    async fn list_nodes(&self, request: Request<Empty>) -> Answer<NodeList> {
+        self.reader(request.metadata(), Scope::Admin).await?;
+        let presence = self.scheduler.survey().await?;
+        Ok(Response::new(NodeList { nodes: self.scheduler.state().node_views(presence) }))
+    }
+
+    async fn administer(&self, request: Request<Change>) -> Answer<Empty> {
+        let caller = self.writer(request.metadata(), Scope::Admin).await?;
+        self.administer(&caller, request.into_inner()).await.map(done)
+    }
+
+    async fn create_join_token(&self, request: Request<JoinTokenRequest>) -> Answer<JoinToken> {
+        let caller = self.writer(request.metadata(), Scope::Admin).await?;
+        Ok(Response::new(JoinToken {
+            token: self.create_join_token(&caller, request.into_inner()).await?,
+        }))
+    }
+
+    async fn backup(&self, request: Request<Empty>) -> Answer<Pieces> {
+        self.reader(request.metadata(), Scope::Admin).await?;
+        let pieces = ReceiverStream::new(self.scheduler.backup().await?);
+        Ok(Response::new(pieces.map_ok(|data| BlobPiece { digest: String::new(), data }).boxed()))
+    }
+}

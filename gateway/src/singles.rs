@@ -1,0 +1,202 @@
+//! Sandboxes, and tasks that are in no batch.
+
+use mayfly_proto::fleet::{AttachOpen, Attempt};
+use mayfly_proto::id::CommandId;
+use mayfly_proto::limits::LIFETIME_MS;
+use mayfly_proto::public::{CreateSandboxRequest, NewTask, Sandbox, SandboxState, TaskResult};
+use mayfly_proto::types::{CommandRef, Exit, Inputs, Outcome};
+use mayfly_proto::unix_ms;
+use mayfly_scheduler::Found;
+use mayfly_scheduler::format::command::Op;
+use mayfly_scheduler::format::{Finished, Single, Stop};
+use tonic::{Code, Status};
+
+use crate::auth::Caller;
+use crate::workers::Target;
+use crate::{Gateway, fingerprint};
+
+/// Where a single is in its life.
+pub enum Stage {
+    Waiting,
+    Placed(Target),
+    Interrupted(Attempt),
+    /// With its worker, if that may still have output.
+    Finished(Box<Finished>, Option<Target>),
+}
+
+impl Gateway {
+    async fn submit(
+        &self,
+        caller: &Caller,
+        idempotency_key: &str,
+        mut single: Single,
+    ) -> Result<String, Status> {
+        let id = self.id_for('s', caller, idempotency_key)?;
+        single.spec = Some(single.spec.unwrap_or_default().resolved()?);
+        single.tenant.clone_from(&caller.tenant);
+        single.fingerprint = fingerprint(&single);
+        let runnable = self
+            .scheduler
+            .check(|state| state.check_runnable(&caller.tenant, single.spec(), unix_ms()))
+            .await;
+        // A request that was admitted once is not refused when it is repeated.
+        if runnable.is_err() && self.scheduler.find(&caller.tenant, &id, |_, _| ()).await.is_err() {
+            runnable?;
+        }
+        self.scheduler.submit(&caller.key, &id, single).await?;
+        Ok(id)
+    }
+
+    /// With no `inputs`, the task's input and output are streamed.
+    pub async fn submit_task(
+        &self,
+        caller: &Caller,
+        task: NewTask,
+        inputs: Option<Inputs>,
+    ) -> Result<String, Status> {
+        let NewTask { idempotency_key, spec, command, priority } = task;
+        let command = match &inputs {
+            Some(inputs) => inputs.resolve(command.unwrap_or_default())?,
+            None => command.unwrap_or_default().resolved()?,
+        };
+        let single = Single { spec, command: Some(command), inputs, priority, ..Single::default() };
+        self.submit(caller, &idempotency_key, single).await
+    }
+
+    pub async fn stage(&self, caller: &Caller, id: &str) -> Result<Stage, Status> {
+        let found = self.scheduler.find(&caller.tenant, id, |state, single| {
+            let latest = single.latest.clone().unwrap_or_default();
+            match state.records.workers.get(&latest.worker) {
+                _ if single.interrupted.is_some() => {
+                    Stage::Interrupted(Attempt { sandbox_id: id.into(), number: latest.number })
+                }
+                worker => worker
+                    .and_then(|worker| Target::new(id, latest.number, worker))
+                    .map_or(Stage::Waiting, Stage::Placed),
+            }
+        });
+        Ok(match found.await? {
+            Found::Live(stage) => stage,
+            Found::Finished(finished) => {
+                let state = self.scheduler.state();
+                let worker =
+                    finished.result.as_ref().and_then(|result| state.worker_named(&result.worker));
+                let target = worker.and_then(|worker| Target::new(id, finished.attempt, worker));
+                Stage::Finished(finished, target)
+            }
+        })
+    }
+
+    /// Waits until the single is in a state that `is_awaited` accepts, or has ended.
+    async fn await_state(
+        &self,
+        caller: &Caller,
+        id: &str,
+        is_awaited: fn(SandboxState) -> bool,
+    ) -> Result<Found<Sandbox>, Status> {
+        let mut watch = self.scheduler.watch(id);
+        loop {
+            self.still_allowed(caller)?;
+            match self
+                .scheduler
+                .find(&caller.tenant, id, |state, single| state.sandbox_view(id, single))
+                .await?
+            {
+                Found::Live(sandbox) if !is_awaited(sandbox.state()) => watch.changed().await?,
+                found => return Ok(found),
+            }
+        }
+    }
+
+    async fn await_end(&self, caller: &Caller, id: &str) -> Result<Finished, Status> {
+        match self.await_state(caller, id, |_| false).await? {
+            Found::Finished(finished) => Ok(*finished),
+            Found::Live(_) => unreachable!("no live state is awaited"),
+        }
+    }
+
+    pub async fn await_task(&self, caller: &Caller, id: &str) -> Result<TaskResult, Status> {
+        let Finished { result, outputs, .. } = self.await_end(caller, id).await?;
+        Ok(TaskResult { result, outputs, index: 0 })
+    }
+
+    pub async fn create_sandbox(
+        &self,
+        caller: &Caller,
+        request: CreateSandboxRequest,
+    ) -> Result<Sandbox, Status> {
+        let CreateSandboxRequest { idempotency_key, spec, lifetime_ms, priority } = request;
+        let single = Single {
+            spec,
+            lifetime_ms: LIFETIME_MS.resolve(lifetime_ms)?,
+            priority,
+            ..Single::default()
+        };
+        let id = self.submit(caller, &idempotency_key, single).await?;
+        match self.await_state(caller, &id, |state| state == SandboxState::Running).await? {
+            Found::Live(sandbox) => Ok(sandbox),
+            Found::Finished(finished) => {
+                let sandbox = Sandbox::from(*finished);
+                match &sandbox.exit {
+                    // It did start, and its lifetime was short.
+                    Some(exit) if exit.outcome() == Outcome::Timeout => Ok(sandbox),
+                    exit => Err(has_ended(&id, exit.as_ref())),
+                }
+            }
+        }
+    }
+
+    async fn stop(&self, caller: &Caller, id: &str, reason: &str) -> Result<(), Status> {
+        if let Found::Live(()) = self.scheduler.find(&caller.tenant, id, |_, _| ()).await? {
+            self.scheduler
+                .propose(&caller.key, Op::Stop(Stop { id: id.into(), reason: reason.into() }))
+                .await?;
+        }
+        Ok(())
+    }
+
+    pub async fn kill_sandbox(&self, caller: &Caller, id: &str) -> Result<Sandbox, Status> {
+        self.stop(caller, id, "the sandbox was killed").await?;
+        self.await_end(caller, id).await.map(Into::into)
+    }
+
+    pub async fn cancel(
+        &self,
+        caller: &Caller,
+        CommandRef { sandbox_id, command_id }: CommandRef,
+    ) -> Result<(), Status> {
+        if command_id.parse::<CommandId>()? == CommandId::main() {
+            return self.stop(caller, &sandbox_id, "cancelled by the caller").await;
+        }
+        let Stage::Placed(target) = self.stage(caller, &sandbox_id).await? else { return Ok(()) };
+        let open = AttachOpen {
+            attempt: Some(target.attempt.clone()),
+            command_id,
+            ..AttachOpen::default()
+        };
+        match self.worker(&target)?.cancel(open).await {
+            Err(status) if status.code() == Code::NotFound => Err(status),
+            Err(status) => Err(Status::unavailable(format!(
+                "can't reach {}: {}",
+                target.worker,
+                status.message()
+            ))),
+            Ok(_) => Ok(()),
+        }
+    }
+
+    pub fn list_sandboxes(&self, caller: &Caller) -> Vec<Sandbox> {
+        let state = self.scheduler.state();
+        let own = state.records.singles.iter().filter(|(_, single)| single.tenant == caller.tenant);
+        let mut sandboxes: Vec<_> =
+            own.map(|(id, single)| state.sandbox_view(id, single)).collect();
+        drop(state);
+        sandboxes.sort_by_key(|sandbox| sandbox.created_unix_ms);
+        sandboxes
+    }
+}
+
+pub fn has_ended(id: &str, exit: Option<&Exit>) -> Status {
+    let (outcome, reason) = exit.map_or(("", ""), |exit| (exit.outcome().name(), &exit.reason));
+    Status::failed_precondition(format!("{id} has ended ({outcome}): {reason}"))
+}

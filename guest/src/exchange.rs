@@ -1,0 +1,164 @@
+//! What a command and the worker have to tell each other. It outlives any one connection.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use bytes::{Buf, Bytes};
+use mayfly_proto::flow::{Gap, INPUTS, OUTPUTS, Outbox, PerStream};
+use mayfly_proto::guest::GuestFrame;
+use mayfly_proto::saturate;
+use mayfly_proto::types::{Ack, Chunk, Exit, Stream};
+
+/// Input is acknowledged in steps, or when it runs dry, to save messages.
+const ACK_STEP: u64 = 128 << 10;
+
+#[derive(Default)]
+pub struct Inbox {
+    queue: VecDeque<Bytes>,
+    received: u64,
+    consumed: u64,
+    acked: u64,
+    ended: bool,
+}
+
+impl Inbox {
+    pub fn accept(&mut self, chunk: &Chunk) -> Result<(), Gap> {
+        let data = chunk.after(self.received)?;
+        self.ended |= chunk.end;
+        if !data.is_empty() {
+            self.received += data.len() as u64;
+            self.queue.push_back(data);
+        }
+        Ok(())
+    }
+
+    pub fn is_starved(&self) -> bool {
+        self.queue.is_empty() && !self.ended
+    }
+
+    pub fn front(&self) -> Option<Bytes> {
+        self.queue.front().cloned()
+    }
+
+    pub fn consume(&mut self, count: usize) {
+        self.consumed += count as u64;
+        self.queue[0].advance(count);
+        self.queue.pop_front_if(|front| front.is_empty());
+    }
+
+    fn ack_is_due(&self) -> bool {
+        let unacked = self.consumed - self.acked;
+        unacked >= ACK_STEP || (unacked > 0 && self.is_starved())
+    }
+}
+
+#[derive(Default)]
+pub struct Exchange {
+    pub inputs: PerStream<Inbox>,
+    pub outputs: PerStream<Outbox>,
+    pub truncated: bool,
+    pub cancelled: bool,
+    pub started: Option<Instant>,
+    /// The start is worth a message of its own. Until then it rides with other news.
+    pub announce_start: bool,
+    pub packing: bool,
+    pub exit: Option<Exit>,
+    /// Counts the worker's streams. Only the newest is served.
+    pub connection: u64,
+    pub connected: bool,
+    told: Told,
+}
+
+/// What the current connection has heard.
+#[derive(Default)]
+struct Told {
+    start: bool,
+    packing: bool,
+    exit: bool,
+}
+
+impl Exchange {
+    pub fn connect(&mut self, from: PerStream<u64>) {
+        self.connection += 1;
+        self.connected = true;
+        self.told = Told::default();
+        for stream in OUTPUTS {
+            self.outputs[stream].ack(from[stream]);
+            self.outputs[stream].rewind();
+        }
+        for stream in INPUTS {
+            self.inputs[stream].acked = 0;
+        }
+    }
+
+    /// Keeps what fits under `limit`, and drops the rest.
+    pub fn write(&mut self, stream: Stream, data: &[u8], limit: u64) {
+        let room = limit.saturating_sub(self.outputs[stream].pushed());
+        let kept = data.len().min(room.try_into().unwrap_or(usize::MAX));
+        self.truncated |= kept < data.len();
+        self.outputs[stream].push(&data[..kept]);
+    }
+
+    /// Whether the command may be waiting only because the worker is away.
+    pub fn is_held_up(&self, reads_stdin: bool) -> bool {
+        let output_full = OUTPUTS.iter().any(|&stream| !self.outputs[stream].has_room());
+        !self.connected && (output_full || reads_stdin && self.inputs[Stream::Stdin].is_starved())
+    }
+
+    fn has_output(&self) -> bool {
+        OUTPUTS.iter().any(|&stream| self.outputs[stream].has_unsent())
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.has_output()
+            || INPUTS.iter().any(|&stream| self.inputs[stream].ack_is_due())
+            || (self.announce_start && !self.told.start)
+            || (self.packing && !self.told.packing)
+            || (self.exit.is_some() && !self.told.exit)
+    }
+
+    pub fn take_news(&mut self) -> GuestFrame {
+        let mut frame = GuestFrame { packing: self.packing, ..GuestFrame::default() };
+        self.told.packing = self.packing;
+        if let Some(started) = self.started.filter(|_| !self.told.start) {
+            frame.running_us = Some(saturate(started.elapsed().as_micros()));
+            self.told.start = true;
+        }
+        for stream in INPUTS {
+            let inbox = &mut self.inputs[stream];
+            if inbox.consumed > inbox.acked {
+                inbox.acked = inbox.consumed;
+                frame.input_acks.push(Ack { stream: stream.into(), offset: inbox.acked });
+            }
+        }
+        frame
+            .output
+            .extend(OUTPUTS.iter().filter_map(|&stream| self.outputs[stream].next_chunk(stream)));
+        if !self.has_output() {
+            frame.exit.clone_from(&self.exit);
+            self.told.exit = self.exit.is_some();
+        }
+        frame
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_connection_gets_the_rest_of_the_output_and_the_exit_again() {
+        let mut exchange = Exchange::default();
+        exchange.write(Stream::Stdout, b"abcdef", 5);
+        exchange.exit = Some(Exit::with_code(3));
+        assert_eq!(exchange.take_news().output[0].data, "abcde");
+        assert!(exchange.truncated && !exchange.has_news());
+
+        let mut from = PerStream::default();
+        from[Stream::Stdout] = 2;
+        exchange.connect(from);
+        let frame = exchange.take_news();
+        assert_eq!(frame.output, [Chunk::new(Stream::Stdout, 2, "cde".into())]);
+        assert_eq!(frame.exit, Some(Exit::with_code(3)));
+    }
+}

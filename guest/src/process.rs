@@ -1,0 +1,103 @@
+//! The agent's children: starting launchers, keeping one spare, and reaping.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result};
+use mayfly_proto::types::Profile;
+use parking_lot::Mutex;
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{WaitOptions, WaitStatus};
+use tokio::net::unix::pipe;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+
+use crate::cgroup::Cgroup;
+use crate::launcher;
+
+/// A launcher that waits for its job.
+pub struct Process {
+    pub job: pipe::Sender,
+    pub stdin: pipe::Sender,
+    pub stdout: pipe::Receiver,
+    pub stderr: pipe::Receiver,
+    pub exit: oneshot::Receiver<WaitStatus>,
+    pub cgroup: Cgroup,
+}
+
+#[derive(Default)]
+pub struct Children {
+    pub profile: OnceLock<Profile>,
+    waiting: Mutex<HashMap<u32, oneshot::Sender<WaitStatus>>>,
+    spare: Mutex<Option<Process>>,
+}
+
+impl Children {
+    /// Starts reaping. As PID 1 the agent inherits every orphan, so it waits for any child, and
+    /// `tokio::process` would lose statuses to it.
+    pub fn start() -> Result<Arc<Self>> {
+        let children = Arc::<Self>::default();
+        let mut deaths = signal(SignalKind::child())?;
+        let reaper = Arc::clone(&children);
+        tokio::spawn(async move {
+            while deaths.recv().await.is_some() {
+                while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+                    let waiter = reaper.waiting.lock().remove(&pid.as_raw_pid().cast_unsigned());
+                    if let Some(waiter) = waiter {
+                        let _ = waiter.send(status);
+                    }
+                    // A fork bomb can die as fast as it is reaped.
+                    tokio::task::coop::consume_budget().await;
+                }
+            }
+        });
+        Ok(children)
+    }
+
+    pub fn take(&self) -> Result<Process> {
+        let alive = self.spare.lock().take().filter(|spare| spare.exit.is_empty());
+        alive.map_or_else(|| self.spawn(), Ok)
+    }
+
+    pub fn keep_spare(&self) -> Result<()> {
+        let mut spare = self.spare.lock();
+        if spare.is_none() {
+            *spare = Some(self.spawn()?);
+        }
+        Ok(())
+    }
+
+    fn spawn(&self) -> Result<Process> {
+        let profile = self.profile.get().context("the VM has not been prepared")?;
+        let cgroup = Cgroup::create()?;
+        let (job_end, job) = io::pipe()?;
+        let (stdin_end, stdin) = io::pipe()?;
+        let (stdout, stdout_end) = io::pipe()?;
+        let (stderr, stderr_end) = io::pipe()?;
+        // Only this thread starts processes, so no other child can inherit it.
+        fcntl_setfd(&job_end, FdFlags::empty())?;
+        let child = std::process::Command::new("/proc/self/exe")
+            .arg0(launcher::NAME)
+            .arg(job_end.as_raw_fd().to_string())
+            .arg(cgroup.members_file())
+            .arg(profile.name())
+            .env_clear()
+            .stdin(stdin_end)
+            .stdout(stdout_end)
+            .stderr(stderr_end)
+            .spawn()?;
+        let (waiter, exit) = oneshot::channel();
+        self.waiting.lock().insert(child.id(), waiter);
+        Ok(Process {
+            job: pipe::Sender::from_owned_fd(job.into())?,
+            stdin: pipe::Sender::from_owned_fd(stdin.into())?,
+            stdout: pipe::Receiver::from_owned_fd(stdout.into())?,
+            stderr: pipe::Receiver::from_owned_fd(stderr.into())?,
+            exit,
+            cgroup,
+        })
+    }
+}

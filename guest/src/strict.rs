@@ -1,0 +1,103 @@
+//! The `strict` profile: a read-only root, a seccomp filter, and an ordinary user.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use mayfly_proto::TASK_DIR;
+use rustix::mount::{MountFlags, mount_bind, mount_remount};
+use rustix::process::{Gid, Uid};
+use rustix::thread::{self, CapabilitySet};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+
+pub const USER: &str = "user";
+pub const HOME: &str = "/home/user";
+pub const USER_ID: u32 = 1000;
+
+/// Ways into the kernel that ordinary programs do without, and that exploits rely on.
+const REFUSED: [i64; 23] = [
+    libc::SYS_add_key,
+    libc::SYS_bpf,
+    libc::SYS_delete_module,
+    libc::SYS_finit_module,
+    libc::SYS_fsconfig,
+    libc::SYS_fsmount,
+    libc::SYS_fsopen,
+    libc::SYS_init_module,
+    libc::SYS_kexec_file_load,
+    libc::SYS_kexec_load,
+    libc::SYS_keyctl,
+    libc::SYS_modify_ldt,
+    libc::SYS_mount,
+    libc::SYS_move_mount,
+    libc::SYS_open_by_handle_at,
+    libc::SYS_open_tree,
+    libc::SYS_perf_event_open,
+    libc::SYS_pivot_root,
+    libc::SYS_request_key,
+    libc::SYS_setns,
+    libc::SYS_umount2,
+    libc::SYS_unshare,
+    libc::SYS_userfaultfd,
+];
+
+/// Callers of these fall back to older calls when told that they don't exist. A filter can't see
+/// the flags of `clone3`, or what a ring is asked to do.
+const ABSENT: [i64; 2] = [libc::SYS_clone3, libc::SYS_io_uring_setup];
+
+const SOCKET_FAMILIES: [i32; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
+
+/// Makes the root read-only for the whole VM.
+pub fn seal_root() -> Result<()> {
+    for writable in [TASK_DIR, "/tmp", HOME] {
+        mount_bind(writable, writable).with_context(|| format!("keep {writable} writable"))?;
+    }
+    let sealed = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NOATIME;
+    mount_remount("/", MountFlags::BIND | sealed, "").context("make the root read-only")
+}
+
+/// Everything but the change of user, which comes last so that the user's other processes can't
+/// signal a launcher that is still waiting.
+pub fn confine() -> Result<()> {
+    for capability in CapabilitySet::all().iter_names().map(|(_, capability)| capability) {
+        thread::remove_capability_from_bounding_set(capability)?;
+    }
+    thread::set_thread_groups(&[])?;
+    thread::set_thread_gid(Gid::from_raw(USER_ID))?;
+
+    let first_argument = |comparison, value: i32| {
+        SeccompCondition::new(0, SeccompCmpArgLen::Dword, comparison, value.cast_unsigned().into())
+    };
+    let new_user = SeccompCmpOp::MaskedEq(libc::CLONE_NEWUSER.cast_unsigned().into());
+    let makes_user_namespace = vec![first_argument(new_user, libc::CLONE_NEWUSER)?];
+    let rare_family =
+        SOCKET_FAMILIES.iter().map(|&family| first_argument(SeccompCmpOp::Ne, family));
+    let mut refused = always(&REFUSED);
+    refused.insert(libc::SYS_clone, vec![SeccompRule::new(makes_user_namespace)?]);
+    refused
+        .insert(libc::SYS_socket, vec![SeccompRule::new(rare_family.collect::<Result<_, _>>()?)?]);
+    fail_with(libc::EPERM, refused)?;
+    fail_with(libc::ENOSYS, always(&ABSENT))
+}
+
+/// Leaving uid 0 also empties the capability sets.
+pub fn become_user() -> Result<()> {
+    Ok(thread::set_thread_uid(Uid::from_raw(USER_ID))?)
+}
+
+type Rules = BTreeMap<i64, Vec<SeccompRule>>;
+
+fn always(calls: &[i64]) -> Rules {
+    calls.iter().map(|&call| (call, Vec::new())).collect()
+}
+
+/// Installing a filter also sets `no_new_privs`.
+fn fail_with(errno: i32, rules: Rules) -> Result<()> {
+    let failure = SeccompAction::Errno(errno.cast_unsigned());
+    let arch = std::env::consts::ARCH.try_into()?;
+    let program: BpfProgram =
+        SeccompFilter::new(rules, SeccompAction::Allow, failure, arch)?.try_into()?;
+    Ok(seccompiler::apply_filter(&program)?)
+}

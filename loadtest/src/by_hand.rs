@@ -1,0 +1,109 @@
+//! The baselines for a start: the same VMM, snapshot and command, with no fleet around them.
+//!
+//! This is a process of its own, since setting up gives up root. It takes one sample of each for
+//! every line on its stdin, so that they alternate with the fleet's.
+
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::path::PathBuf;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use mayfly_proto::types::Spec;
+use mayfly_worker::factory::{Factory, Vm};
+use mayfly_worker::{Emulation, Worker};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use crate::start::{ECHO, SETTLE};
+
+#[derive(clap::Args)]
+pub struct Args {
+    dir: PathBuf,
+    #[arg(long)]
+    emulate: bool,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Sample {
+    /// Starting the VMM, loading the snapshot, and running the command.
+    pub from_snapshot: Duration,
+    /// Sending the command to the agent of a VM that has been running it all along.
+    pub straight: Duration,
+}
+
+pub struct ByHand {
+    process: Child,
+    answers: Lines<BufReader<ChildStdout>>,
+    _dir: TempDir,
+}
+
+impl ByHand {
+    pub fn start(emulate: bool) -> Result<Self> {
+        let dir = crate::scratch()?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg("by-hand").arg(dir.path()).args(emulate.then_some("--emulate"));
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let answers = BufReader::new(process.stdout.take().context("it is piped")?).lines();
+        Ok(Self { process, answers, _dir: dir })
+    }
+
+    pub fn sample(&mut self) -> Result<Sample> {
+        writeln!(self.process.stdin.as_ref().context("it is piped")?)?;
+        Ok(serde_json::from_str(&self.answers.next().context("the baseline has failed")??)?)
+    }
+}
+
+impl Drop for ByHand {
+    fn drop(&mut self) {
+        drop(self.process.wait());
+    }
+}
+
+pub fn main(Args { dir, emulate }: &Args) -> Result<()> {
+    let agent = Command::new(crate::mayfly()?).arg("print-agent").output()?.stdout.leak();
+    let emulation = if *emulate { Emulation::Always } else { Emulation::Never };
+    let factory = Worker::set_up(dir, emulation, &crate::mayfly()?, agent)?.factory;
+    tokio::runtime::Runtime::new()?.block_on(async {
+        let outcome = serve(&factory).await;
+        factory.jails.dismantle().await.and(outcome)
+    })
+}
+
+async fn serve(factory: &Factory) -> Result<()> {
+    let spec = Spec::default().resolved()?;
+    let running = factory.launch(&spec, factory.stage(&spec).await?).await?;
+    factory.rehearse(&running).await?;
+    for line in std::io::stdin().lines() {
+        line?;
+        let sample = Sample {
+            straight: straight(&running).await?,
+            from_snapshot: from_snapshot(factory, &spec).await?,
+        };
+        println!("{}", serde_json::to_string(&sample)?);
+    }
+    Ok(())
+}
+
+async fn straight(vm: &Vm) -> Result<Duration> {
+    vm.agent.keep_spare_line().await?;
+    tokio::time::sleep(SETTLE).await;
+    let began = Instant::now();
+    Ok(vm.agent.run_own(&ECHO).await? - began)
+}
+
+/// Making the jail and the disk is left off the clock.
+async fn from_snapshot(factory: &Factory, spec: &Spec) -> Result<Duration> {
+    let jail = factory.jails.make().await?;
+    tokio::time::sleep(SETTLE).await;
+    let began = Instant::now();
+    factory.driver.get_ahead(&jail).await?;
+    let starting = began.elapsed();
+    let staged = factory.stage_in(jail, spec).await?;
+
+    let began = Instant::now();
+    let vm = factory.launch(spec, staged).await?;
+    let rest = vm.agent.run_own(&ECHO).await? - began;
+    vm.jail.destroy().await;
+    Ok(starting + rest)
+}

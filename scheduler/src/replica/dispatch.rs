@@ -1,0 +1,187 @@
+//! Turns what has been committed into orders for workers.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use mayfly_proto::fleet::assignment::Work;
+use mayfly_proto::fleet::{Assignment, Attempt, Ended, Stop};
+use mayfly_proto::public::BatchTask;
+use mayfly_proto::types::{Exit, Outcome};
+
+use super::Io;
+use super::leader::{DECISION_PATIENCE, Leader, Session};
+use crate::format::command::Op;
+use crate::format::{Batch, Hear};
+use crate::frame;
+use crate::state::{JobId, Order, State};
+
+const RUNS_KEPT: usize = 16;
+
+/// The runs of tasks that were last read from the archive, by file and offset, the newest first.
+#[derive(Default)]
+pub struct Runs(VecDeque<((u64, u64), Vec<BatchTask>)>);
+
+impl Runs {
+    /// `None` while the file is damaged.
+    pub fn task(&mut self, batch: &Batch, index: u32, io: &impl Io) -> Option<&BatchTask> {
+        let (place, run) = batch.run(index);
+        let key = (batch.tasks_file, run.offset);
+        let known = self.0.iter().position(|(known, _)| *known == key);
+        if known != Some(0) {
+            let tasks = match known.and_then(|known| self.0.remove(known)) {
+                Some((_, tasks)) => tasks,
+                None => io.read_archive(key.0, key.1).and_then(frame::messages).ok()?,
+            };
+            self.0.truncate(RUNS_KEPT - 1);
+            self.0.push_front((key, tasks));
+        }
+        self.0[0].1.get(place)
+    }
+}
+
+impl Leader {
+    pub(super) fn give_orders(&mut self, orders: Vec<(u32, Order)>, state: &State, io: &impl Io) {
+        self.replan = true;
+        let mut urgent = BTreeSet::new();
+        for (worker, order) in orders {
+            match order {
+                Order::Interrupted(attempt) => {
+                    self.undecided.push_back((self.ticks + DECISION_PATIENCE, attempt))
+                }
+                Order::Dismiss => {
+                    // A session that began after the loss was proposed has a greeting on its way.
+                    let is_gone = !state.records.workers.contains_key(&worker);
+                    let post = self.posts.get_mut(worker as usize);
+                    drop(post.and_then(|post| {
+                        post.session.take_if(|open| is_gone || open.greeting.is_none())
+                    }));
+                }
+                Order::Forget(attempt) => self
+                    .session(worker)
+                    .into_iter()
+                    .for_each(|session| session.unsent.forget.push(attempt.clone())),
+                Order::Greeted { session, doubtful } => {
+                    self.reconcile(worker, session, doubtful, state, io);
+                    urgent.insert(worker);
+                }
+                Order::Assign(id) => {
+                    self.assign(worker, &id, state, io);
+                    urgent.insert(worker);
+                }
+                Order::Stop(id) => {
+                    self.stop(worker, &id, state);
+                    urgent.insert(worker);
+                }
+            }
+        }
+        for worker in urgent {
+            self.posts.get_mut(worker as usize).into_iter().for_each(|post| post.flush());
+        }
+    }
+
+    fn session(&mut self, worker: u32) -> Option<&mut Session> {
+        self.posts.get_mut(worker as usize)?.session.as_mut().filter(|open| open.greeting.is_none())
+    }
+
+    fn assign(&mut self, worker: u32, id: &JobId, state: &State, io: &impl Io) {
+        let Some(job) = state.records.placed(id).filter(|_| self.session(worker).is_some()) else {
+            return;
+        };
+        let attempt = state.records.attempt(id, job.latest);
+        let work = match id {
+            _ if job.latest.stop.is_some() => None,
+            JobId::Single(id) => {
+                let single = &state.records.singles[id];
+                let work = single
+                    .command
+                    .clone()
+                    .map_or(Work::SandboxLifetimeMs(single.lifetime_ms), Work::Task);
+                Some((work, single.inputs.clone()))
+            }
+            JobId::Batched(number, index) => {
+                self.runs.task(&state.records.batches[number], *index, io).map(|task| {
+                    (
+                        Work::Task(task.command.clone().unwrap_or_default()),
+                        Some(task.inputs.clone().unwrap_or_default()),
+                    )
+                })
+            }
+        };
+        match (work, self.session(worker)) {
+            (Some((work, inputs)), Some(session)) => {
+                let assignment = Assignment {
+                    attempt: Some(attempt),
+                    spec: Some(job.spec.clone()),
+                    work: Some(work),
+                    inputs,
+                };
+                session.unsent.assign.push(assignment);
+            }
+            // The worker does not have it and will not be sent it, which is as good as declining.
+            _ => self.ops.push_back(Op::Hear(Hear {
+                worker,
+                declined: vec![attempt],
+                ..Hear::default()
+            })),
+        }
+    }
+
+    fn stop(&mut self, worker: u32, id: &JobId, state: &State) {
+        let job = state.records.placed(id).filter(|job| job.latest.worker == worker);
+        if let Some((job, session)) = job.zip(self.session(worker)) {
+            let attempt = Some(state.records.attempt(id, job.latest));
+            session
+                .unsent
+                .stop
+                .extend(job.latest.stop.clone().map(|reason| Stop { attempt, reason }));
+        }
+    }
+
+    /// Makes up for every order and report that was lost with earlier sessions.
+    fn reconcile(
+        &mut self,
+        worker: u32,
+        session: u64,
+        doubtful: bool,
+        state: &State,
+        io: &impl Io,
+    ) {
+        let open = self.posts.get_mut(worker as usize).and_then(|post| post.session.as_mut());
+        let Some(open) = open.filter(|open| open.id == session) else { return };
+        let mut held = BTreeSet::new();
+        for attempt in open.greeting.take().unwrap_or_default() {
+            match state.held_by(worker, &attempt) {
+                Some(id) => drop(held.insert(id)),
+                None => open.unsent.forget.push(attempt),
+            }
+        }
+        open.unsent.roster = Some(state.roster());
+        let mut unaccounted = Vec::new();
+        for id in state.index.loads.get(worker as usize).iter().flat_map(|load| &load.jobs) {
+            if held.contains(id) {
+                self.stop(worker, id, state);
+            } else if doubtful {
+                unaccounted.extend(
+                    state.records.placed(id).map(|job| lost(state.records.attempt(id, job.latest))),
+                );
+            } else {
+                self.assign(worker, id, state, io);
+            }
+        }
+        if doubtful {
+            self.ops.push_back(Op::Hear(Hear {
+                worker,
+                ended: unaccounted,
+                reconciled: true,
+                ..Hear::default()
+            }));
+        }
+    }
+}
+
+fn lost(attempt: Attempt) -> Ended {
+    let exit = Exit::because(
+        Outcome::InfraError,
+        "its result is newer than the backup that the fleet was restored from",
+    );
+    Ended { attempt: Some(attempt), exit: Some(exit), ..Ended::default() }
+}

@@ -1,0 +1,300 @@
+//! What only the leader knows, and never logs: workers' sessions, pools and heartbeats.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use mayfly_proto::fleet::{Attempt, Orders, Pools, Report};
+use mayfly_proto::tls::Caller;
+use mayfly_proto::types::{Outcome, Pool};
+use prost::Message;
+use tokio::sync::mpsc;
+use tonic::Status;
+
+use super::dispatch::Runs;
+use super::{Clock, Io, MAX_INBOX, TICK_US, Tuning};
+use crate::format::command::Op;
+use crate::format::{Command, Decide, Entry, Greet, Hear, Sweep, Time};
+use crate::placement::{self, Offer, Turns};
+use crate::state::State;
+
+const ENTRY_BYTES: usize = 2 << 20;
+/// In ticks, like the rest. A `forget` waits for an assignment to ride with.
+const FORGET_DELAY: u64 = 8;
+const LONGEST_SWEEP_INTERVAL: u64 = 2400;
+/// How long an interrupted task waits to hear from its gateway.
+pub(super) const DECISION_PATIENCE: u64 = 200;
+/// A worker that fails or declines work rests for a while that doubles, so that a broken one does
+/// not use up the attempts of a whole queue.
+const FIRST_REST: u64 = 8;
+const LONGEST_REST: u64 = 1200;
+
+pub(super) struct Session {
+    pub id: u64,
+    pub sender: mpsc::Sender<Orders>,
+    /// What the worker held when it connected. Until that is reconciled, it gets no orders.
+    pub greeting: Option<Vec<Attempt>>,
+    pub unsent: Orders,
+    pools: Vec<Pool>,
+    rest: u64,
+    rests_until: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Post {
+    pub session: Option<Session>,
+    /// `None` once the worker's loss has been proposed.
+    heard_at: Option<u64>,
+}
+
+pub struct Leader {
+    tuning: Tuning,
+    /// Added to the monotonic clock, it gives the fleet's uptime.
+    uptime_offset_us: u64,
+    pub(super) ticks: u64,
+    last_session: u64,
+    /// By worker number.
+    pub(super) posts: Vec<Post>,
+    /// The leader's own commands, in order.
+    pub(super) ops: VecDeque<Op>,
+    pub(super) undecided: VecDeque<(u64, Attempt)>,
+    pub(super) runs: Runs,
+    /// Something has changed that may let a waiting job start.
+    pub(super) replan: bool,
+    turns: Turns,
+}
+
+impl Leader {
+    /// Every worker starts with a full grace period.
+    pub(super) fn new(state: &State, tuning: &Tuning, clock: Clock) -> Self {
+        let interrupted =
+            state.records.singles.iter().filter(|(_, single)| single.interrupted.is_some());
+        let undecided = interrupted.map(|(id, single)| {
+            let number = single.latest.as_ref().map_or(0, |latest| latest.number);
+            (DECISION_PATIENCE, Attempt { sandbox_id: id.clone(), number })
+        });
+        Self {
+            tuning: tuning.clone(),
+            uptime_offset_us: state.time().uptime_us.wrapping_sub(clock.monotonic_us),
+            ticks: 0,
+            last_session: 0,
+            posts: state
+                .index
+                .loads
+                .iter()
+                .map(|_| Post { session: None, heard_at: Some(0) })
+                .collect(),
+            ops: VecDeque::new(),
+            undecided: undecided.collect(),
+            runs: Runs::default(),
+            replan: true,
+            turns: Turns::default(),
+        }
+    }
+
+    /// Opens a session, and returns the worker's number and the session's.
+    pub fn connect(
+        &mut self,
+        state: &State,
+        caller: &Caller,
+        mut first: Report,
+        sender: mpsc::Sender<Orders>,
+    ) -> Result<(u32, u64), Status> {
+        let number = state.worker_number(caller)?;
+        let hello =
+            first.hello.take().ok_or(Status::invalid_argument("a session starts with `hello`"))?;
+        self.last_session += 1;
+        let id = self.last_session;
+        self.posts.resize_with(self.posts.len().max(number as usize + 1), Post::default);
+        let (greeting, unsent) = (Some(hello.held), Orders::default());
+        self.posts[number as usize].session = Some(Session {
+            id,
+            sender,
+            greeting,
+            unsent,
+            pools: Vec::new(),
+            rest: 0,
+            rests_until: 0,
+        });
+        // Even when nothing has changed: reports of the last session may still be on their way to
+        // the log, and what the worker holds can be judged only after them.
+        let (worker, info, incarnation) = (caller.name.to_string(), hello.info, hello.incarnation);
+        self.ops.push_back(Op::Greet(Greet { worker, info, incarnation, session: id }));
+        self.report(number, id, first);
+        Ok((number, id))
+    }
+
+    pub fn report(
+        &mut self,
+        worker: u32,
+        session: u64,
+        Report { pools, ready, ended, declined, .. }: Report,
+    ) {
+        let Some(post) = self.posts.get_mut(worker as usize) else { return };
+        // The worker repeats it all in its next session.
+        post.session.take_if(|open| open.id == session && self.ops.len() >= MAX_INBOX);
+        let Some(session) = post.session.as_mut().filter(|open| open.id == session) else { return };
+        post.heard_at = Some(self.ticks);
+        if let Some(Pools { pools }) = pools {
+            session.pools = pools;
+        }
+        let failed = ended.iter().any(|ended| {
+            ended.exit.as_ref().is_none_or(|exit| exit.outcome() == Outcome::InfraError)
+        });
+        if failed || !declined.is_empty() {
+            if session.rests_until <= self.ticks {
+                session.rest = (session.rest * 2).clamp(FIRST_REST, LONGEST_REST);
+                session.rests_until = self.ticks + session.rest;
+            }
+        } else if !ended.is_empty() {
+            session.rest = 0;
+        }
+        if !(ready.is_empty() && ended.is_empty() && declined.is_empty()) {
+            self.ops.push_back(Op::Hear(Hear {
+                worker,
+                ready,
+                ended,
+                declined,
+                reconciled: false,
+            }));
+        }
+    }
+
+    pub fn disconnect(&mut self, worker: u32, session: u64) {
+        if let Some(post) = self.posts.get_mut(worker as usize) {
+            post.session.take_if(|open| open.id == session);
+        }
+    }
+
+    pub(super) fn tick(&mut self, state: &State) {
+        self.ticks += 1;
+        let now = self.ticks;
+        if now.is_multiple_of(
+            (self.tuning.retention_us / TICK_US / 4).clamp(1, LONGEST_SWEEP_INTERVAL),
+        ) {
+            self.ops.push_back(Op::Sweep(Sweep { retention_us: self.tuning.retention_us }));
+        }
+        while let Some((_, attempt)) = self.undecided.pop_front_if(|(due, _)| *due <= now) {
+            self.ops.push_back(Op::Decide(Decide { attempt: Some(attempt), retry: false }));
+        }
+        if !now.is_multiple_of(FORGET_DELAY) {
+            return;
+        }
+        // Rests end, grants expire and damaged files are repaired with no other sign.
+        self.replan = true;
+        for (post, number) in self.posts.iter_mut().zip(0..) {
+            post.flush();
+            if post
+                .heard_at
+                .take_if(|heard| now - *heard > self.tuning.worker_grace_ticks)
+                .is_some()
+            {
+                post.session = None;
+                let worker = state.records.workers.get(&number).filter(|worker| !worker.lost);
+                self.ops.extend(worker.map(|worker| Op::Lose(worker.name.clone())));
+            }
+        }
+    }
+
+    pub(super) fn next_entry(
+        &mut self,
+        inbox: &mut VecDeque<Command>,
+        state: &State,
+        io: &impl Io,
+        clock: Clock,
+    ) -> Option<Entry> {
+        let mut commands = Vec::new();
+        // Each source has its own budget, so that neither starves the other.
+        fill(&mut commands, || {
+            self.ops.pop_front().map(|op| Command { op: Some(op), ..Command::default() })
+        });
+        fill(&mut commands, || inbox.pop_front());
+
+        let submits = commands.iter().filter_map(|command| match &command.op {
+            Some(Op::Submit(submit)) => Some(submit),
+            _ => None,
+        });
+        let fresh: Vec<_> = submits.collect();
+        let any_wait = std::mem::take(&mut self.replan)
+            && state.index.accounts.values().any(|account| account.queued > 0);
+        let mut placements = Vec::new();
+        if any_wait || !fresh.is_empty() {
+            let offers = offers(&mut self.posts, state, self.ticks);
+            let is_readable = |batch: &_, index| self.runs.task(batch, index, io).is_some();
+            let plan =
+                placement::plan(state, &fresh, offers, &mut self.turns, clock.unix_ms, is_readable);
+            placements = plan.placements;
+            commands.extend(
+                plan.cancellations
+                    .into_iter()
+                    .map(|op| Command { op: Some(op), ..Command::default() }),
+            );
+        }
+        let uptime_us = clock.monotonic_us.wrapping_add(self.uptime_offset_us);
+        let is_needed =
+            !(commands.is_empty() && placements.is_empty() && state.index.cancelling.is_empty());
+        is_needed.then_some(Entry {
+            time: Some(Time { unix_ms: clock.unix_ms, uptime_us }),
+            commands,
+            placements,
+        })
+    }
+
+    pub(super) fn pools(&self, state: &State) -> BTreeMap<String, Pools> {
+        let pools = state.records.workers.iter().filter_map(|(&number, worker)| {
+            let session = self
+                .posts
+                .get(number as usize)?
+                .session
+                .as_ref()
+                .filter(|open| open.greeting.is_none())?;
+            Some((worker.name.clone(), Pools { pools: session.pools.clone() }))
+        });
+        pools.collect()
+    }
+
+    pub(super) fn send_roster(&mut self, state: &State) {
+        for post in &mut self.posts {
+            if let Some(session) = &mut post.session {
+                session.unsent.roster = Some(state.roster());
+            }
+            post.flush();
+        }
+    }
+}
+
+impl Post {
+    /// A worker that does not keep up loses its session, and is reconciled in the next.
+    pub fn flush(&mut self) {
+        self.session.take_if(|session| {
+            session.unsent != Orders::default()
+                && session.sender.try_send(std::mem::take(&mut session.unsent)).is_err()
+        });
+    }
+}
+
+fn fill(commands: &mut Vec<Command>, mut next: impl FnMut() -> Option<Command>) {
+    let mut bytes = 0;
+    while bytes < ENTRY_BYTES
+        && let Some(command) = next()
+    {
+        bytes += command.encoded_len();
+        commands.push(command);
+    }
+}
+
+fn offers<'a>(posts: &'a mut [Post], state: &'a State, now: u64) -> Vec<Offer<'a>> {
+    let mut workers = state.records.workers.iter().peekable();
+    let offer = |(post, place): (&'a mut Post, u32)| {
+        let (&number, worker) = workers.next_if(|(number, _)| **number == place)?;
+        let session = post
+            .session
+            .as_mut()
+            .filter(|open| open.greeting.is_none() && open.rests_until <= now)?;
+        Some(Offer {
+            number,
+            info: worker.info.as_ref()?,
+            room: state.room_of(number, worker)?,
+            pools: &mut session.pools,
+        })
+    };
+    posts.iter_mut().zip(0..).filter_map(offer).collect()
+}

@@ -1,0 +1,214 @@
+//! The threads behind a replica: one that runs it, and one that syncs its log.
+
+use std::collections::BTreeSet;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bytes::Bytes;
+use mayfly_proto::fleet::FileSpan;
+use mayfly_proto::membership::Member;
+use mayfly_proto::tls::Authority;
+use mayfly_proto::{saturate, unix_ms};
+use parking_lot::{Mutex, RwLock};
+use raft::prelude::{Entry, Message};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, Semaphore, watch};
+
+use super::Scheduler;
+use super::peers::Peers;
+use super::watchers::Watchers;
+use crate::format::{Checkpoint, Command};
+use crate::replica::{Clock, Io, Notice, Persist, Recovered, Replica, Standing, TICK_US, Tuning};
+use crate::state::State;
+use crate::store::{History, Store};
+
+/// Bounds the time between ticks while calls keep coming.
+const CALLS_PER_ROUND: usize = 4096;
+/// Large proposals in flight from this replica, so that small ones never queue behind many.
+const BULK_PROPOSALS: usize = 4;
+
+pub type Call = Box<dyn FnOnce(&mut Replica<Scheduler>) + Send>;
+
+pub struct Parts {
+    pub store: Store,
+    pub history: History,
+    pub member: Arc<Member>,
+    pub authority: Authority,
+    pub certificate_lifetime: Duration,
+    pub fault: tokio::sync::mpsc::Sender<anyhow::Error>,
+}
+
+pub struct Shared {
+    pub parts: Parts,
+    pub raft_id: u64,
+    pub state: OnceLock<Arc<RwLock<State>>>,
+    pub standing: watch::Sender<Standing>,
+    pub watchers: Watchers,
+    pub peers: Peers,
+    pub bulk: Semaphore,
+    pub runtime: Handle,
+    /// Archive files that wait for repair.
+    pub damaged: Mutex<BTreeSet<u64>>,
+    pub damage_found: Notify,
+    calls: mpsc::Sender<Call>,
+    writes: mpsc::Sender<Persist>,
+}
+
+impl Shared {
+    pub fn call(&self, call: impl FnOnce(&mut Replica<Scheduler>) + Send + 'static) {
+        let _stopped = self.calls.send(Box::new(call));
+    }
+
+    /// The first fault is the one that is reported.
+    pub fn fail(&self, error: anyhow::Error) {
+        drop(self.parts.fault.try_send(error));
+    }
+
+    pub fn frames(&self, span: FileSpan) -> Result<Bytes> {
+        self.parts.store.archive.frames(span).inspect_err(|_| self.note_damage(span.file))
+    }
+
+    pub fn note_damage(&self, file: u64) {
+        self.damaged.lock().insert(file);
+        self.damage_found.notify_one();
+    }
+}
+
+pub fn start(parts: Parts, tuning: Tuning, recovered: Recovered) -> Result<Scheduler> {
+    let ((calls, inbox), (writes, unwritten)) = (mpsc::channel(), mpsc::channel());
+    let raft_id = parts.member.welcome().raft_id;
+    let scheduler = Scheduler(Arc::new(Shared {
+        parts,
+        raft_id,
+        state: OnceLock::new(),
+        standing: watch::Sender::default(),
+        watchers: Watchers::default(),
+        peers: Peers::default(),
+        bulk: Semaphore::new(BULK_PROPOSALS),
+        runtime: Handle::current(),
+        damaged: Mutex::default(),
+        damage_found: Notify::new(),
+        calls,
+        writes,
+    }));
+    let origin = rand::random::<u64>() | 1;
+    let replica = Replica::new(raft_id, origin, tuning, scheduler.clone(), recovered)?;
+    scheduler.0.state.get_or_init(|| Arc::clone(&replica.state));
+    scheduler.spawn("replica", move |_| run(replica, &inbox))?;
+    scheduler.spawn("log", move |shared| sync(shared, &unwritten))?;
+    Ok(scheduler)
+}
+
+impl Scheduler {
+    fn spawn(
+        &self,
+        name: &str,
+        work: impl FnOnce(&Shared) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let shared = Arc::clone(&self.0);
+        thread::Builder::new()
+            .name(name.into())
+            .spawn(move || work(&shared).map_err(|error| shared.fail(error)))?;
+        Ok(())
+    }
+}
+
+fn run(mut replica: Replica<Scheduler>, inbox: &mpsc::Receiver<Call>) -> Result<()> {
+    let began = Instant::now();
+    let (mut next_tick, mut busy) = (began, false);
+    loop {
+        let wait =
+            if busy { Duration::ZERO } else { next_tick.saturating_duration_since(Instant::now()) };
+        match inbox.recv_timeout(wait) {
+            Ok(call) => [call]
+                .into_iter()
+                .chain(inbox.try_iter().take(CALLS_PER_ROUND))
+                .for_each(|call| call(&mut replica)),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+        }
+        let now = Instant::now();
+        // Missed ticks are not made up for: the peers were probably stalled too.
+        if now >= next_tick {
+            next_tick = now + Duration::from_micros(TICK_US);
+            replica.tick();
+        }
+        busy = replica.advance(Clock {
+            unix_ms: unix_ms(),
+            monotonic_us: saturate((now - began).as_micros()),
+        })?;
+    }
+}
+
+fn sync(shared: &Shared, unwritten: &mpsc::Receiver<Persist>) -> Result<()> {
+    for first in unwritten {
+        let writes: Vec<_> = [first].into_iter().chain(unwritten.try_iter().take(16)).collect();
+        let number = writes[writes.len() - 1].number;
+        shared.parts.store.persist(writes)?;
+        shared.call(move |replica| replica.persisted(number));
+    }
+    Ok(())
+}
+
+impl Io for Scheduler {
+    fn send(&self, message: Message) {
+        self.send_to_peer(message);
+    }
+
+    fn forward(&self, to: u64, term: u64, commands: Vec<Command>) {
+        self.forward_to_peer(to, term, &commands);
+    }
+
+    fn persist(&self, write: Persist) {
+        let _stopped = self.0.writes.send(write);
+    }
+
+    fn checkpoint(&self, checkpoint: Checkpoint) {
+        let spawned = self.spawn("checkpoint", move |shared| {
+            shared.parts.store.save_checkpoint(&checkpoint)?;
+            let heading = checkpoint.heading();
+            shared.call(move |replica| replica.checkpointed(heading));
+            Ok(())
+        });
+        spawned.unwrap_or_else(|error| self.0.fail(error));
+    }
+
+    /// raft-rs has no way to go on without the entry, so this thread waits for the process to end.
+    fn entry(&self, index: u64) -> Entry {
+        self.0.parts.store.wal.entry(index).unwrap_or_else(|error| {
+            self.0.fail(error);
+            loop {
+                thread::park();
+            }
+        })
+    }
+
+    fn write_archive(&self, file: u64, offset: u64, frames: &[u8]) -> Result<()> {
+        self.0.parts.store.archive.write(file, offset, frames)
+    }
+
+    fn read_archive(&self, file: u64, offset: u64) -> Result<Bytes> {
+        self.0.parts.store.archive.payload(file, offset).inspect_err(|_| self.0.note_damage(file))
+    }
+
+    fn announce(&self, notice: Notice) {
+        match notice {
+            Notice::Touched(ids) => self.0.watchers.wake(&ids),
+            Notice::Replaced => self.0.watchers.wake_all(),
+            Notice::RosterChanged => self.adopt_roster(),
+            Notice::Standing(standing) => {
+                let before = self.0.standing.send_replace(standing);
+                if let Some(term) = standing.leading.filter(|_| before.leading != standing.leading)
+                {
+                    tracing::info!("leading in term {term}");
+                }
+                if standing.cut_off {
+                    self.0.watchers.wake_all();
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! What a gateway can ask of the scheduler that it runs in.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bytes::Bytes;
+use mayfly_proto::fleet::FileSpan;
+use mayfly_proto::id::text_from;
+use mayfly_proto::membership::Member;
+use mayfly_proto::public::TaskResult;
+use mayfly_proto::types::Role;
+use parking_lot::{RwLock, RwLockReadGuard};
+use prost::Message;
+use tokio::sync::{mpsc, oneshot};
+use tonic::Status;
+
+use super::Shared;
+use crate::format::command::Op;
+use crate::format::{Finished, Single, Submit};
+use crate::replica::{Io, Replica};
+use crate::state::{Reply, State, reused_key};
+use crate::{backup, frame};
+
+#[derive(Clone)]
+pub struct Scheduler(pub(super) Shared);
+
+pub enum Found<T> {
+    Live(T),
+    Finished(Box<Finished>),
+}
+
+fn stopping<T>(_: T) -> Status {
+    Status::unavailable("the scheduler is stopping")
+}
+
+/// Another replica may have what this one's disk has lost.
+pub(super) fn unreadable(error: anyhow::Error) -> Status {
+    Status::unavailable(format!("{error:#}"))
+}
+
+impl Scheduler {
+    pub(super) fn shared_state(&self) -> &RwLock<State> {
+        self.0.state.get().expect("it is set before the scheduler is handed out")
+    }
+
+    /// It may lag behind other replicas, unless it follows a [`Self::barrier`] or a reply.
+    pub fn state(&self) -> RwLockReadGuard<'_, State> {
+        self.shared_state().read()
+    }
+
+    pub fn member(&self) -> &Arc<Member> {
+        &self.0.parts.member
+    }
+
+    pub(super) async fn ask<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut Replica<Self>) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let (reply, answer) = oneshot::channel();
+        self.0.call(move |replica| drop(reply.send(call(replica))));
+        answer.await.map_err(stopping)
+    }
+
+    /// Returns once a quorum has synced the command and this replica has applied it. `key` is the
+    /// id of the API key that it is made with, if any.
+    pub async fn propose(&self, key: &str, op: Op) -> Reply {
+        let is_bulk = matches!(op, Op::AddTasks(_) | Op::StoreBlob(_));
+        let _turn =
+            if is_bulk { Some(self.0.bulk.acquire().await.map_err(stopping)?) } else { None };
+        let (key, (reply, answer)) = (key.into(), oneshot::channel());
+        self.0.call(move |replica| replica.propose(key, op, reply));
+        answer.await.map_err(stopping)?
+    }
+
+    /// Makes the reads that follow linearizable.
+    pub async fn barrier(&self) -> Result<(), Status> {
+        let (reply, answer) = oneshot::channel();
+        self.0.call(move |replica| replica.barrier(reply));
+        answer.await.map_err(stopping)?.map(drop)
+    }
+
+    /// A refusal may only mean that this replica is behind, so it is checked again after a barrier.
+    pub async fn check<T>(&self, check: impl Fn(&State) -> Result<T, Status>) -> Result<T, Status> {
+        if let Ok(passed) = check(&self.state()) {
+            return Ok(passed);
+        }
+        self.barrier().await?;
+        check(&self.state())
+    }
+
+    /// The same key always gives the same id, which is what makes a create idempotent.
+    pub fn derive_id(&self, kind: char, tenant: &str, idempotency_key: &str) -> String {
+        let mut hasher = blake3::Hasher::new();
+        hasher
+            .update(&self.state().records.secret)
+            .update(format!("{kind}{tenant}/{idempotency_key}").as_bytes());
+        format!("{kind}{}", text_from(&hasher.finalize().as_bytes()[..19]))
+    }
+
+    pub(super) async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T, Status> {
+        let scheduler = self.clone();
+        self.0
+            .runtime
+            .spawn_blocking(move || work(&scheduler))
+            .await
+            .map_err(stopping)?
+            .map_err(unreadable)
+    }
+
+    pub(super) fn index_history(&self) -> Result<()> {
+        self.0.parts.history.catch_up(self.shared_state(), |span| self.0.frames(span))
+    }
+
+    async fn finished(&self, id: &str) -> Result<Option<Finished>, Status> {
+        let id = id.to_owned();
+        self.blocking(move |scheduler| {
+            scheduler.index_history()?;
+            let Ok((file, offset)) =
+                scheduler.0.parts.history.find(&id, scheduler.shared_state())?
+            else {
+                return Ok(None);
+            };
+            Ok(Some(Finished::decode(scheduler.read_archive(file, offset)?)?))
+        })
+        .await
+    }
+
+    /// Looks at a tenant's single, or returns its record if it has ended. Another tenant's is as
+    /// absent as one that never was.
+    pub async fn find<T>(
+        &self,
+        tenant: &str,
+        id: &str,
+        look: impl FnOnce(&State, &Single) -> T,
+    ) -> Result<Found<T>, Status> {
+        {
+            let state = self.state();
+            if let Some(single) =
+                state.records.singles.get(id).filter(|single| single.tenant == tenant)
+            {
+                return Ok(Found::Live(look(&state, single)));
+            }
+        }
+        let finished = self.finished(id).await?.filter(|finished| finished.tenant == tenant);
+        let absent = || Status::not_found(format!("there is no sandbox or task {id:.64?}"));
+        finished.map(|finished| Found::Finished(finished.into())).ok_or_else(absent)
+    }
+
+    /// Admits a single, unless one of this id is live or in the history.
+    pub async fn submit(&self, key: &str, id: &str, single: Single) -> Result<(), Status> {
+        loop {
+            let found = self.0.parts.history.find(id, self.shared_state()).map_err(unreadable)?;
+            if let Err(checked_through) = found {
+                let submit =
+                    Submit { id: id.into(), single: Some(single.clone()), checked_through };
+                match self.propose(key, Op::Submit(submit)).await {
+                    Err(status) if status.code() == tonic::Code::Aborted => {}
+                    reply => return reply.map(drop),
+                }
+            }
+            if let Some(finished) = self.finished(id).await? {
+                return if finished.fingerprint == single.fingerprint {
+                    Ok(())
+                } else {
+                    Err(reused_key())
+                };
+            }
+        }
+    }
+
+    /// Results from the start of a span of a batch's file, and the offset that follows them.
+    pub async fn results(&self, span: FileSpan) -> Result<(Vec<TaskResult>, u64), Status> {
+        self.blocking(move |scheduler| {
+            let (mut frames, mut results) = (scheduler.0.frames(span)?, Vec::new());
+            let next = span.start + frames.len() as u64;
+            while !frames.is_empty() {
+                results.extend(frame::messages::<TaskResult>(frame::split(&mut frames)?)?);
+            }
+            Ok((results, next))
+        })
+        .await
+    }
+
+    /// Runs `produce` on a thread of its own, which waits while the reader is slow.
+    pub(super) fn produce<T: Send + 'static>(
+        &self,
+        produce: impl FnOnce(&Self, &mut dyn FnMut(T) -> Result<()>) -> Result<()> + Send + 'static,
+    ) -> mpsc::Receiver<Result<T, Status>> {
+        let (scheduler, (sender, receiver)) = (self.clone(), mpsc::channel(2));
+        self.0.runtime.spawn_blocking(move || {
+            let mut send = |item| {
+                sender.blocking_send(Ok(item)).map_err(|_| anyhow::anyhow!("the reader has gone"))
+            };
+            if let Err(error) = produce(&scheduler, &mut send) {
+                drop(sender.blocking_send(Err(unreadable(error))));
+            }
+        });
+        receiver
+    }
+
+    /// The pieces of a backup that holds every write that was acknowledged before this call.
+    pub async fn backup(&self) -> Result<mpsc::Receiver<Result<Bytes, Status>>, Status> {
+        self.barrier().await?;
+        let checkpoint = self.ask(|replica| replica.capture()).await?;
+        Ok(self.produce(move |scheduler, send| {
+            backup::write(
+                &checkpoint,
+                scheduler.member().credentials(),
+                |span| scheduler.0.frames(span),
+                |bytes| send(bytes.into()),
+            )
+        }))
+    }
+
+    pub(super) fn sign_own_certificate(&self) -> Result<()> {
+        let (parts, credentials) = (&self.0.parts, self.member().credentials());
+        let welcome = parts.authority.issue(
+            Role::Scheduler,
+            &credentials.name,
+            &credentials.public_key()?,
+            parts.certificate_lifetime,
+        )?;
+        self.member().renew(welcome);
+        Ok(())
+    }
+
+    pub(super) fn adopt_roster(&self) {
+        let (roster, own_key) =
+            (self.state().roster(), self.member().credentials().public_key().unwrap_or_default());
+        if self.state().records.revoked_schedulers.contains(&own_key) {
+            self.0.fail(anyhow::anyhow!(super::peers::REMOVED));
+        } else if roster.schedulers.iter().any(|member| member.raft_id == self.0.raft_id) {
+            let _runtime = self.0.runtime.enter();
+            self.member().adopt(roster);
+        }
+    }
+}

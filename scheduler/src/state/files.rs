@@ -1,0 +1,39 @@
+//! The archive's files, which only grow. The state knows each length, so every replica writes the
+//! same bytes to the same place, and replaying the log after a crash writes them again.
+
+use super::{Effects, State};
+use crate::format::ArchiveFile;
+use crate::frame;
+
+impl State {
+    pub(super) fn create_file(&mut self, tenant: &str) -> u64 {
+        let number = self.next_number();
+        self.records.files.insert(number, ArchiveFile { length: 0, tenant: tenant.into() });
+        number
+    }
+
+    /// Returns the new frame's offset.
+    pub(super) fn append(&mut self, number: u64, payload: &[u8], effects: &mut Effects) -> u64 {
+        let file = self.records.files.get_mut(&number).expect("a file outlives its writer");
+        let (offset, size) = (file.length, (frame::HEADER + payload.len()) as u64);
+        frame::append(&mut effects.writes.entry(number).or_insert((offset, Vec::new())).1, payload);
+        file.length += size;
+        if !file.tenant.is_empty() {
+            self.index.account(&file.tenant).stored_bytes += size;
+        }
+        offset
+    }
+
+    /// It leaves the disk once a checkpoint no longer lists it.
+    pub(super) fn delete_file(&mut self, number: u64) {
+        if let Some(file) =
+            self.records.files.remove(&number).filter(|file| !file.tenant.is_empty())
+        {
+            self.index.account(&file.tenant).stored_bytes -= file.length;
+        }
+    }
+
+    pub fn file_length(&self, number: u64) -> u64 {
+        self.records.files.get(&number).map_or(0, |file| file.length)
+    }
+}

@@ -1,0 +1,150 @@
+//! The replicated state machine. It does no I/O, and reads no clock or random source.
+//!
+//! [`Records`] is the state. [`Index`] is derived from it, for speed, and is rebuilt on loading.
+
+mod batches;
+mod blobs;
+mod files;
+mod index;
+mod jobs;
+mod nodes;
+mod singles;
+mod tenants;
+pub(crate) mod views;
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use bytes::Bytes;
+use mayfly_proto::fleet::{Attempt, Member};
+use mayfly_proto::public::Key;
+use prost::Message;
+use tonic::Status;
+
+pub(crate) use self::blobs::no_such_blob;
+pub(crate) use self::index::{Account, Index};
+pub(crate) use self::jobs::JobId;
+pub(crate) use self::singles::reused_key;
+pub use self::tenants::DEFAULT_TENANT;
+use crate::format::command::Op;
+use crate::format::{Command, Entry, Records, Scheduler, Time};
+
+/// A command's answer: the id of what it made, if the caller could not know that.
+pub type Reply = Result<String, Status>;
+
+#[derive(Default)]
+pub struct State {
+    pub records: Records,
+    pub(crate) index: Index,
+}
+
+/// What applying an entry asks of the world.
+#[derive(Default)]
+pub(crate) struct Effects {
+    /// By archive file: an offset, and the frames that go there.
+    pub writes: BTreeMap<u64, (u64, Vec<u8>)>,
+    /// By worker. Only a leader acts on these.
+    pub orders: Vec<(u32, Order)>,
+    /// Singles and batches that have changed.
+    pub touched: Vec<String>,
+    /// With the origin and sequence of each command.
+    pub replies: Vec<(u64, u64, Reply)>,
+    pub roster_changed: bool,
+    /// By batch: encoded results that have yet to be framed, and their count.
+    results: BTreeMap<u64, (Vec<u8>, u32)>,
+}
+
+pub(crate) enum Order {
+    Assign(JobId),
+    Stop(JobId),
+    Forget(Attempt),
+    Interrupted(Attempt),
+    /// The worker's greeting in this session has been applied.
+    Greeted {
+        session: u64,
+        doubtful: bool,
+    },
+    /// It has been lost or removed.
+    Dismiss,
+}
+
+impl State {
+    /// A new fleet, with one tenant whose key may administer it.
+    pub(crate) fn genesis(secret: Bytes, founder: Member, admin_key: Key) -> Self {
+        let mut state = Self::default();
+        state.records.secret = secret;
+        state.records.counter = founder.raft_id;
+        state
+            .records
+            .schedulers
+            .insert(founder.name.clone(), Scheduler { member: Some(founder), leaving: false });
+        state.found_tenant(admin_key);
+        state
+    }
+
+    pub(crate) fn load(encoded: Bytes) -> Result<Self> {
+        let records = Records::decode(encoded)?;
+        Ok(Self { index: Index::of(&records), records })
+    }
+
+    pub fn time(&self) -> Time {
+        self.records.time.unwrap_or_default()
+    }
+
+    fn next_number(&mut self) -> u64 {
+        self.records.counter += 1;
+        self.records.counter
+    }
+
+    pub(crate) fn apply(&mut self, entry: Entry) -> Effects {
+        let mut effects = Effects::default();
+        self.records.time = entry.time;
+        for Command { origin, sequence, key, op } in entry.commands {
+            let allowed = if key.is_empty() {
+                Ok(())
+            } else {
+                self.live_key(&key, self.time().unix_ms).map(drop)
+            };
+            let reply = allowed.and_then(|()| self.execute(op, key, &mut effects));
+            if origin != 0 {
+                effects.replies.push((origin, sequence, reply));
+            }
+        }
+        for placement in entry.placements {
+            self.place(placement, &mut effects);
+        }
+        self.go_on_cancelling(&mut effects);
+        self.frame_results(&mut effects);
+        effects
+    }
+
+    fn execute(&mut self, op: Option<Op>, key: String, effects: &mut Effects) -> Reply {
+        // Skipping it would part this replica from those that understand it.
+        match op.expect("the log holds a command from a newer release; upgrade this scheduler") {
+            Op::Submit(submit) => self.submit(submit)?,
+            Op::Stop(stop) => self.stop(JobId::Single(stop.id), &stop.reason, effects),
+            Op::Decide(decide) => self.decide(decide, effects),
+            Op::CreateBatch(batch) => return self.create_batch(batch),
+            Op::AddTasks(tasks) => self.add_tasks(tasks, effects)?,
+            Op::CancelBatch(stop) => self.cancel_batch(&stop.id, &stop.reason, effects),
+            Op::CloseBatch(id) => self.close_batch(&id),
+            Op::StoreBlob(piece) => self.store_blob(piece, effects)?,
+            Op::Greet(greeting) => self.greet(greeting, effects),
+            Op::Hear(report) => self.hear(report, effects),
+            Op::Lose(name) => self.lose(&name, "stopped answering", effects),
+            Op::Administer(change) => self.administer(change, key, effects)?,
+            Op::AddJoinToken(token) => {
+                drop(self.records.join_tokens.insert(token.digest.clone(), token))
+            }
+            Op::Join(request) => self.join(request, effects)?,
+            Op::Sweep(sweep) => {
+                let Time { unix_ms, uptime_us } = self.time();
+                self.records.join_tokens.retain(|_, token| token.expires_unix_ms > unix_ms);
+                self.expire_history(sweep.retention_us);
+                self.expire_batches(uptime_us.saturating_sub(sweep.retention_us), effects);
+                self.expire_blobs();
+            }
+        }
+        Ok(String::new())
+    }
+}

@@ -1,0 +1,237 @@
+//! Schedulers and workers: joining, greeting, being lost and being removed.
+
+use mayfly_proto::fleet::{JoinRequest, Member, Roster};
+use mayfly_proto::tls::Caller;
+use mayfly_proto::types::{Exit, Outcome, Resources, Role};
+use tonic::Status;
+
+use super::{Effects, JobId, Order, State};
+use crate::format::{Greet, Scheduler, Worker};
+
+const MAX_SCHEDULERS: usize = 9;
+const MAX_WORKERS: u32 = 20_000;
+/// More tries than any one job can have had since a backup.
+const RESTORE_LEAP: u32 = 1 << 20;
+
+impl Scheduler {
+    pub fn member(&self) -> &Member {
+        self.member.as_ref().expect("a scheduler joins with its details")
+    }
+}
+
+impl State {
+    pub fn roster(&self) -> Roster {
+        Roster {
+            schedulers: self
+                .records
+                .schedulers
+                .values()
+                .map(|scheduler| scheduler.member().clone())
+                .collect(),
+        }
+    }
+
+    pub fn worker_named(&self, name: &str) -> Option<&Worker> {
+        self.records.workers.get(self.index.worker_numbers.get(name)?)
+    }
+
+    /// A certificate is good only while the fleet has its key under its name.
+    pub(crate) fn worker_number(&self, caller: &Caller) -> Result<u32, Status> {
+        let number = self.index.worker_numbers.get(caller.name.as_str()).copied();
+        let number =
+            number.filter(|number| self.records.workers[number].public_key == caller.public_key);
+        number.ok_or_else(|| {
+            Status::permission_denied(format!("{} has been removed from the fleet", caller.name))
+        })
+    }
+
+    pub(super) fn worker_mut(&mut self, name: &str) -> Result<(u32, &mut Worker), Status> {
+        let number = self.index.worker_numbers.get(name).copied();
+        let worker =
+            number.and_then(|number| Some((number, self.records.workers.get_mut(&number)?)));
+        worker.ok_or_else(|| Status::not_found(format!("there is no worker {name:.64?}")))
+    }
+
+    /// What a worker has free, if it takes new work.
+    pub(crate) fn room_on(&self, number: u32) -> Option<Resources> {
+        self.room_of(number, self.records.workers.get(&number)?)
+    }
+
+    pub(crate) fn room_of(&self, number: u32, worker: &Worker) -> Option<Resources> {
+        let capacity =
+            worker.info.as_ref().filter(|_| !worker.cordoned && !worker.lost)?.capacity?;
+        Some(capacity.less(self.index.loads[number as usize].used))
+    }
+
+    pub(super) fn join(
+        &mut self,
+        request: JoinRequest,
+        effects: &mut Effects,
+    ) -> Result<(), Status> {
+        let (role, unix_ms) = (request.role(), self.time().unix_ms);
+        let JoinRequest { secret, name, public_key, address, .. } = request;
+        let token =
+            self.records.join_tokens.get(&secret).filter(|token| token.expires_unix_ms > unix_ms);
+        let token =
+            token.ok_or(Status::permission_denied("the join token has expired; make a new one"))?;
+        if token.role() != role {
+            return Err(Status::permission_denied(format!(
+                "the join token is for a {}",
+                token.role().name()
+            )));
+        }
+        if self.records.revoked_schedulers.contains(&public_key) {
+            return Err(Status::permission_denied(
+                "this node was removed; join with an empty folder",
+            ));
+        }
+        let scheduler = self
+            .records
+            .schedulers
+            .get(&name)
+            .map(|known| (Role::Scheduler, &known.member().public_key));
+        match scheduler.or(self.worker_named(&name).map(|known| (Role::Worker, &known.public_key)))
+        {
+            Some(known) if known == (role, &public_key) => return Ok(()),
+            Some(_) => {
+                let refusal = format!(
+                    "the fleet has a node called {name}; pass another --name, or run `mayfly node remove {name}`"
+                );
+                return Err(Status::already_exists(refusal));
+            }
+            None => {}
+        }
+        let full = || {
+            Status::resource_exhausted(format!(
+                "a fleet has at most {MAX_SCHEDULERS} schedulers and {MAX_WORKERS} workers"
+            ))
+        };
+        if role == Role::Worker {
+            let mut taken = self.records.workers.keys();
+            let number =
+                (1..=MAX_WORKERS).find(|number| taken.next() != Some(number)).ok_or_else(full)?;
+            self.index.add_worker(&name, number);
+            self.records.workers.insert(number, Worker { name, public_key, ..Worker::default() });
+        } else if self.records.schedulers.len() < MAX_SCHEDULERS {
+            let member = Some(Member {
+                raft_id: self.next_number(),
+                name: name.clone(),
+                address,
+                public_key,
+            });
+            self.records.schedulers.insert(name, Scheduler { member, leaving: false });
+            effects.roster_changed = true;
+        } else {
+            return Err(full());
+        }
+        Ok(())
+    }
+
+    pub(super) fn greet(
+        &mut self,
+        Greet { worker: name, info, incarnation, session }: Greet,
+        effects: &mut Effects,
+    ) {
+        if self.worker_named(&name).is_some_and(|worker| worker.incarnation != incarnation) {
+            self.fail_jobs_on(&name, "came back without it", effects);
+        }
+        let Ok((number, worker)) = self.worker_mut(&name) else { return };
+        (worker.info, worker.incarnation, worker.lost) = (info, incarnation, false);
+        effects.orders.push((number, Order::Greeted { session, doubtful: worker.doubtful }));
+    }
+
+    pub(super) fn trust(&mut self, number: u32) {
+        if let Some(worker) = self.records.workers.get_mut(&number) {
+            worker.doubtful = false;
+        }
+    }
+
+    pub(super) fn lose(&mut self, name: &str, how: &str, effects: &mut Effects) {
+        self.fail_jobs_on(name, how, effects);
+        if let Ok((number, worker)) = self.worker_mut(name) {
+            worker.lost = true;
+            effects.orders.push((number, Order::Dismiss));
+        }
+    }
+
+    fn jobs_on(&self, name: &str) -> Vec<JobId> {
+        let load =
+            self.index.worker_numbers.get(name).map(|&number| &self.index.loads[number as usize]);
+        load.iter().flat_map(|load| &load.jobs).cloned().collect()
+    }
+
+    fn fail_jobs_on(&mut self, name: &str, how: &str, effects: &mut Effects) {
+        for id in self.jobs_on(name) {
+            self.fail_try(id, format!("its worker, {name}, {how}"), false, effects);
+        }
+    }
+
+    pub(super) fn evict(&mut self, name: &str, effects: &mut Effects) -> Result<(), Status> {
+        self.worker_mut(name)?;
+        for id in self.jobs_on(name) {
+            self.stop(id, &format!("{name} was drained, and its deadline passed"), effects);
+        }
+        Ok(())
+    }
+
+    /// A scheduler stays until Raft has let it go, since its vote may be needed for that.
+    pub(super) fn remove_node(&mut self, name: &str, effects: &mut Effects) -> Result<(), Status> {
+        let others_stay = self
+            .records
+            .schedulers
+            .iter()
+            .any(|(other, scheduler)| other != name && !scheduler.leaving);
+        match self.records.schedulers.get_mut(name) {
+            Some(scheduler) if others_stay => scheduler.leaving = true,
+            Some(_) => {
+                return Err(Status::failed_precondition(format!("{name} is the last scheduler")));
+            }
+            None => {
+                self.lose(name, "was removed from the fleet", effects);
+                if let Some(number) = self.index.worker_numbers.get(name) {
+                    self.records.workers.remove(number);
+                }
+                self.index.remove_worker(name);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn drop_scheduler(&mut self, raft_id: u64) {
+        let dropped = self
+            .records
+            .schedulers
+            .extract_if(.., |_, scheduler| scheduler.member().raft_id == raft_id);
+        self.records
+            .revoked_schedulers
+            .extend(dropped.map(|(_, scheduler)| scheduler.member().public_key.clone()));
+    }
+
+    /// Makes a restored state the start of a new group of one. Much may have happened since it was
+    /// saved, so whatever must not run twice is not started, and workers are asked again.
+    pub(crate) fn refound(&mut self, mut founder: Member) -> (u64, Effects) {
+        let mut effects = Effects::default();
+        self.roster().schedulers.iter().for_each(|member| self.drop_scheduler(member.raft_id));
+        self.records.counter += u64::from(RESTORE_LEAP);
+        self.records.attempt_floor += RESTORE_LEAP;
+        founder.raft_id = self.next_number();
+        let raft_id = founder.raft_id;
+        self.records
+            .schedulers
+            .insert(founder.name.clone(), Scheduler { member: Some(founder), leaving: false });
+        self.records.workers.values_mut().for_each(|worker| worker.doubtful = true);
+        let unsafe_to_start = self
+            .records
+            .singles
+            .iter()
+            .filter(|(_, single)| single.is_waiting() && single.inputs.is_none());
+        for id in Vec::from_iter(unsafe_to_start.map(|(id, _)| id.clone())) {
+            self.withdraw_single(
+                &id,
+                Exit::because(Outcome::InfraError, "the fleet was restored from a backup"),
+                &mut effects,
+            );
+        }
+        (raft_id, effects)
+    }
+}

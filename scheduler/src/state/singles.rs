@@ -1,0 +1,214 @@
+//! Sandboxes, and tasks that are in no batch. Once ended, they move to the history files.
+
+use mayfly_proto::limits::MIB;
+use mayfly_proto::types::{Exit, Outputs, RunResult};
+use prost::Message;
+use tonic::Status;
+
+use super::{Effects, JobId, Order, State};
+use crate::format::{Decide, Finished, Segment, Single, Submit, Try};
+
+/// How far a gateway's index of the history may lag when it submits.
+const RECENT_IDS: u64 = 1 << 13;
+const MAX_QUEUED_BYTES: u64 = 128 * MIB;
+/// The queue's cost for one single, beyond its command and inputs.
+const OVERHEAD_BYTES: u64 = 1024;
+const SEGMENTS_PER_RETENTION: u64 = 8;
+
+impl Single {
+    pub fn is_waiting(&self) -> bool {
+        self.latest.as_ref().is_none_or(|latest| latest.worker == 0) && self.interrupted.is_none()
+    }
+}
+
+fn id_hash(id: &str) -> u64 {
+    u64::from_le_bytes(*blake3::hash(id.as_bytes()).as_bytes().first_chunk().expect("32 bytes"))
+}
+
+pub(crate) fn reused_key() -> Status {
+    Status::already_exists("that idempotency key was used for a different request")
+}
+
+impl State {
+    /// `Aborted` means that the id may have ended meanwhile, and the caller must look again.
+    pub(super) fn submit(
+        &mut self,
+        Submit { id, single, checked_through }: Submit,
+    ) -> Result<(), Status> {
+        let mut single = single
+            .filter(|single| single.spec.is_some())
+            .ok_or(Status::invalid_argument("no spec"))?;
+        if let Some(known) = self.records.singles.get(&id) {
+            return if known.fingerprint == single.fingerprint {
+                Ok(())
+            } else {
+                Err(reused_key())
+            };
+        }
+        let (ended, hash) = (self.records.singles_ended, id_hash(&id));
+        let recent = |count: u64| self.records.recently_ended[(count % RECENT_IDS) as usize];
+        if checked_through + RECENT_IDS < ended
+            || (checked_through..ended).any(|count| recent(count) == hash)
+        {
+            return Err(Status::aborted("the history has moved on"));
+        }
+        self.admit(&single.tenant, 1)?;
+        let account = &self.index.accounts[&single.tenant];
+        let waiting: usize = account.lanes.values().map(|lane| lane.len()).sum();
+        if account.queued_bytes as u64 + waiting as u64 * OVERHEAD_BYTES >= MAX_QUEUED_BYTES {
+            return Err(Status::resource_exhausted(
+                "too many single tasks are waiting; send this many as a batch",
+            ));
+        }
+        let blobs =
+            self.blob_keys(&single.tenant, single.inputs.iter().flat_map(|inputs| inputs.blobs()))?;
+        blobs.iter().for_each(|key| self.hold_blob(key));
+        (single.order, single.admitted) = (self.next_number(), self.records.time);
+        self.index.enqueue(&id, &single);
+        self.records.singles.insert(id, single);
+        Ok(())
+    }
+
+    pub(super) fn start_single(&mut self, id: &str, latest: Try, effects: &mut Effects) -> bool {
+        let Some(single) = self.records.singles.get_mut(id).filter(|single| single.is_waiting())
+        else {
+            return false;
+        };
+        self.index.dequeue(single);
+        single.latest = Some(latest);
+        effects.touched.push(id.into());
+        true
+    }
+
+    pub(super) fn requeue_single(&mut self, id: String, effects: &mut Effects) {
+        self.index.enqueue(&id, &self.records.singles[&id]);
+        effects.touched.push(id);
+    }
+
+    pub(super) fn interrupt_single(
+        &mut self,
+        id: String,
+        result: RunResult,
+        effects: &mut Effects,
+    ) {
+        let Some(single) = self.records.singles.get_mut(&id) else { return };
+        single.interrupted = Some(result);
+        let latest = single.latest.clone().unwrap_or_default();
+        effects.orders.push((
+            0,
+            Order::Interrupted(self.records.attempt(&JobId::Single(id.clone()), &latest)),
+        ));
+        effects.touched.push(id);
+    }
+
+    pub(super) fn decide(&mut self, Decide { attempt, retry }: Decide, effects: &mut Effects) {
+        let attempt = attempt.unwrap_or_default();
+        let is_latest = |single: &&mut Single| {
+            single.latest.as_ref().is_some_and(|latest| latest.number == attempt.number)
+        };
+        let single = self.records.singles.get_mut(&attempt.sandbox_id).filter(is_latest);
+        match single.and_then(|single| single.interrupted.take()) {
+            Some(_) if retry => self.requeue_single(attempt.sandbox_id, effects),
+            Some(result) => self.finish_single(attempt.sandbox_id, result, None, effects),
+            None => {}
+        }
+    }
+
+    /// Ends one that is on no worker.
+    pub(super) fn withdraw_single(&mut self, id: &str, exit: Exit, effects: &mut Effects) {
+        let Some(single) = self.records.singles.get(id) else { return };
+        if single.is_waiting() {
+            self.index.dequeue(single);
+        }
+        let result = RunResult {
+            exit: Some(exit),
+            attempts: single.latest.as_ref().map_or(0, |latest| latest.count),
+            queue_us: self
+                .time()
+                .uptime_us
+                .saturating_sub(single.admitted.unwrap_or_default().uptime_us),
+            ..RunResult::default()
+        };
+        self.finish_single(id.into(), result, Some(Outputs::default()), effects);
+    }
+
+    pub(super) fn finish_single(
+        &mut self,
+        id: String,
+        result: RunResult,
+        outputs: Option<Outputs>,
+        effects: &mut Effects,
+    ) {
+        let single = self.records.singles.remove(&id).expect("only a live single finishes");
+        let inputs = single.inputs.iter().flat_map(|inputs| inputs.blobs());
+        self.blob_keys(&single.tenant, inputs)
+            .iter()
+            .flatten()
+            .for_each(|key| self.release_blob(key));
+
+        let now_us = self.time().uptime_us;
+        if self.records.history.is_empty() {
+            self.open_segment();
+        }
+        let mut segment = self.records.history.pop().expect("there is an open segment");
+        segment.written_us = now_us;
+        let blobs = self.blob_keys(&single.tenant, outputs.iter().flat_map(Outputs::blobs));
+        self.hold_blobs_in(&mut segment.blobs, blobs.unwrap_or_default());
+        let finished = Finished {
+            tenant: single.tenant,
+            fingerprint: single.fingerprint,
+            spec: single.spec,
+            task: single.command.is_some(),
+            created_unix_ms: single.admitted.unwrap_or_default().unix_ms,
+            attempt: single.latest.unwrap_or_default().number,
+            result: Some(RunResult { id: id.clone(), ..result }),
+            outputs,
+        };
+        self.append(segment.file, &finished.encode_to_vec(), effects);
+        self.records.history.push(segment);
+
+        match self
+            .records
+            .recently_ended
+            .get_mut((self.records.singles_ended % RECENT_IDS) as usize)
+        {
+            Some(slot) => *slot = id_hash(&id),
+            None => self.records.recently_ended.push(id_hash(&id)),
+        }
+        self.records.singles_ended += 1;
+        effects.touched.push(id);
+    }
+
+    fn open_segment(&mut self) {
+        let (file, now_us) = (self.create_file(""), self.time().uptime_us);
+        let first = self.records.singles_ended;
+        self.records.history.push(Segment {
+            file,
+            opened_us: now_us,
+            written_us: now_us,
+            first,
+            ..Segment::default()
+        });
+    }
+
+    pub(super) fn expire_history(&mut self, retention_us: u64) {
+        let now_us = self.time().uptime_us;
+        while self
+            .records
+            .history
+            .first()
+            .is_some_and(|oldest| oldest.written_us + retention_us < now_us)
+        {
+            let segment = self.records.history.remove(0);
+            self.delete_file(segment.file);
+            segment.blobs.keys().for_each(|key| self.release_blob(key));
+        }
+        let is_full = |open: &Segment| {
+            open.first < self.records.singles_ended
+                && open.opened_us + retention_us / SEGMENTS_PER_RETENTION < now_us
+        };
+        if self.records.history.last().is_some_and(is_full) {
+            self.open_segment();
+        }
+    }
+}

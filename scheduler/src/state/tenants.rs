@@ -1,0 +1,164 @@
+//! Tenants, with their keys, grants, quotas and usage.
+
+use mayfly_proto::id::key_id;
+use mayfly_proto::limits::MIB;
+use mayfly_proto::public::change::{Change as Kind, SetGrant, SetTenant};
+use mayfly_proto::public::{Change, Key, Privilege, Quota, Scope};
+use mayfly_proto::types::{Resources, Spec};
+use tonic::Status;
+
+use super::{Effects, State};
+use crate::format::Tenant;
+
+pub const DEFAULT_TENANT: &str = "default";
+const DEFAULT_QUOTA: Quota =
+    Quota { vms: 0, cpus: 0, memory_mib: 0, queued: 10_000_000, storage_mib: 64 << 10 };
+
+fn within(limit: u64, amount: u64) -> bool {
+    limit == 0 || amount <= limit
+}
+
+impl Tenant {
+    pub fn may(&self, privilege: Privilege, unix_ms: u64) -> bool {
+        self.grants
+            .iter()
+            .any(|grant| grant.privilege() == privilege && grant.expires_unix_ms > unix_ms)
+    }
+
+    /// Whether one more VM keeps within the quota.
+    pub(crate) fn has_room(&self, vms: u64, mut used: Resources, spec: &Spec) -> bool {
+        let quota = self.quota.unwrap_or_default();
+        used += spec.resources();
+        within(quota.vms, vms + 1)
+            && within(quota.cpus, used.cpus.into())
+            && within(quota.memory_mib, used.memory_mib)
+    }
+
+    pub(super) fn bill(&mut self, share: Resources, held_us: u64) {
+        let usage = self.usage.get_or_insert_default();
+        usage.ended += 1;
+        usage.cpu_ms += u64::from(share.cpus) * held_us / 1000;
+        usage.memory_mib_ms +=
+            share.memory_mib * (held_us / 1000) + share.memory_mib * (held_us % 1000) / 1000;
+    }
+}
+
+impl State {
+    pub(super) fn found_tenant(&mut self, key: Key) {
+        self.set_tenant(SetTenant { name: key.tenant.clone(), ..SetTenant::default() });
+        self.records.keys.insert(key_id(&key.digest).into(), key);
+    }
+
+    pub fn live_key(&self, id: &str, unix_ms: u64) -> Result<&Key, Status> {
+        match self.records.keys.get(id) {
+            None => Err(Status::unauthenticated("this fleet does not know that API key")),
+            Some(key) if key.revoked => {
+                Err(Status::unauthenticated("that API key has been revoked"))
+            }
+            Some(key) if !within(key.expires_unix_ms, unix_ms) => {
+                Err(Status::unauthenticated("that API key has expired"))
+            }
+            Some(key) => Ok(key),
+        }
+    }
+
+    fn tenant_mut(&mut self, name: &str) -> Result<&mut Tenant, Status> {
+        self.records
+            .tenants
+            .get_mut(name)
+            .ok_or_else(|| Status::not_found(format!("there is no tenant {name:.64?}")))
+    }
+
+    /// Whether the tenant may queue this many more, and store any more.
+    pub(super) fn admit(&mut self, tenant: &str, count: u32) -> Result<(), Status> {
+        let quota = self.tenant_mut(tenant)?.quota.unwrap_or_default();
+        let account = &self.index.accounts[tenant];
+        if count > 0 && !within(quota.queued, account.queued + u64::from(count)) {
+            let (queued, most) = (account.queued, quota.queued);
+            return Err(Status::resource_exhausted(format!(
+                "{count} more would pass the tenant's quota of {most} queued tasks, of which {queued} are in use"
+            )));
+        }
+        if !within(quota.storage_mib.saturating_mul(MIB), account.stored_bytes) {
+            let most = quota.storage_mib;
+            return Err(Status::resource_exhausted(format!(
+                "the tenant has used its quota of {most} MiB of storage"
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) fn administer(
+        &mut self,
+        Change { change }: Change,
+        by: String,
+        effects: &mut Effects,
+    ) -> Result<(), Status> {
+        match change.ok_or(Status::invalid_argument("the change is empty"))? {
+            Kind::SetTenant(tenant) => self.set_tenant(tenant),
+            Kind::SetGrant(SetGrant { tenant, grant }) => {
+                let (grants, mut grant) =
+                    (&mut self.tenant_mut(&tenant)?.grants, grant.unwrap_or_default());
+                grant.granted_by = by;
+                grants.retain(|earlier| earlier.privilege != grant.privilege);
+                grants.push(grant);
+            }
+            Kind::AddKey(key) => {
+                self.tenant_mut(&key.tenant)?;
+                // A repeated request must not bring back a key that has since been revoked.
+                if self.records.keys.entry(key_id(&key.digest).into()).or_insert(key.clone()).digest
+                    != key.digest
+                {
+                    return Err(Status::already_exists("another key has the same id; try again"));
+                }
+            }
+            Kind::RevokeKey(id) => self.revoke_key(&id)?,
+            Kind::Cordon(cordon) => self.worker_mut(&cordon.worker)?.1.cordoned = cordon.cordoned,
+            Kind::Evict(worker) => self.evict(&worker, effects)?,
+            Kind::RemoveNode(name) => self.remove_node(&name, effects)?,
+        }
+        Ok(())
+    }
+
+    fn set_tenant(&mut self, SetTenant { name, weight, quota }: SetTenant) {
+        self.index.accounts.entry(name.clone()).or_default();
+        let new = Tenant { weight: 1, quota: Some(DEFAULT_QUOTA), ..Tenant::default() };
+        let tenant = self.records.tenants.entry(name).or_insert(new);
+        if weight != 0 {
+            tenant.weight = weight;
+        }
+        let (old, new) = (tenant.quota.unwrap_or_default(), quota.unwrap_or_default());
+        let pick = |old, new| match new {
+            0 => old,
+            u64::MAX => 0,
+            new => new,
+        };
+        tenant.quota = Some(Quota {
+            vms: pick(old.vms, new.vms),
+            cpus: pick(old.cpus, new.cpus),
+            memory_mib: pick(old.memory_mib, new.memory_mib),
+            queued: pick(old.queued, new.queued),
+            storage_mib: pick(old.storage_mib, new.storage_mib),
+        });
+    }
+
+    fn revoke_key(&mut self, id: &str) -> Result<(), Status> {
+        let unix_ms = self.time().unix_ms;
+        let administers =
+            |id: &str| self.live_key(id, unix_ms).is_ok_and(|key| key.scope() == Scope::Admin);
+        if administers(id)
+            && !self.records.keys.keys().any(|other| other != id && administers(other))
+        {
+            return Err(Status::failed_precondition(
+                "that is the last admin key; make another first",
+            ));
+        }
+        let key = self
+            .records
+            .keys
+            .get_mut(id)
+            .ok_or_else(|| Status::not_found(format!("there is no key {id:.64?}")))?;
+        key.revoked = true;
+        Ok(())
+    }
+}

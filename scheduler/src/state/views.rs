@@ -1,0 +1,186 @@
+//! Questions about the state, answered in the public API's terms.
+
+use mayfly_proto::fleet::Presence;
+use mayfly_proto::public::{self, Node, Privilege, Sandbox, SandboxState};
+use mayfly_proto::types::{Isolation, Profile, Resources, Role, Spec, WorkerInfo};
+use tonic::Status;
+
+use super::State;
+use crate::format::{Batch, Finished, Single, Tenant};
+
+/// Whether a worker could ever run this.
+pub(crate) fn suits(info: &WorkerInfo, spec: &Spec, may_emulate: bool) -> bool {
+    (may_emulate || info.isolation() == Isolation::Firecracker)
+        && spec.resources().fits_in(largest(info))
+        && info.templates.contains(&spec.template)
+        && spec.labels.iter().all(|label| info.labels.contains(label))
+}
+
+fn largest(info: &WorkerInfo) -> Resources {
+    let (one, all) = (info.largest.unwrap_or_default(), info.capacity.unwrap_or_default());
+    one.less(one.less(all))
+}
+
+impl Tenant {
+    /// Why no worker may run this for the tenant, if none may.
+    pub(crate) fn objection(&self, spec: &Spec, unix_ms: u64) -> Option<String> {
+        if spec.profile() == Profile::Root && !self.may(Privilege::Root, unix_ms) {
+            return Some(
+                "the root profile needs a grant; an admin gives one with `mayfly tenant grant`"
+                    .into(),
+            );
+        }
+        (!self.has_room(0, Resources::default(), spec)).then(|| {
+            format!("a VM with {} is more than the tenant's whole quota", spec.resources())
+        })
+    }
+}
+
+impl State {
+    /// Refuses what could wait for ever. A worker that is away or cordoned may come back, so it counts.
+    pub fn check_runnable(&self, tenant: &str, spec: &Spec, unix_ms: u64) -> Result<(), Status> {
+        let tenant = &self.records.tenants[tenant];
+        if let Some(objection) = tenant.objection(spec, unix_ms) {
+            return Err(Status::permission_denied(objection));
+        }
+        let workers = || self.records.workers.values().filter_map(|worker| worker.info.as_ref());
+        let may_emulate = tenant.may(Privilege::Emulated, unix_ms);
+        if workers().any(|info| suits(info, spec, may_emulate)) {
+            return Ok(());
+        }
+        let has_template = |info: &&WorkerInfo| info.templates.contains(&spec.template);
+        let has_labels =
+            |info: &&WorkerInfo| spec.labels.iter().all(|label| info.labels.contains(label));
+        let biggest = workers()
+            .filter(has_template)
+            .filter(has_labels)
+            .map(largest)
+            .max_by_key(|size| (size.memory_mib, size.cpus));
+        Err(Status::failed_precondition(match biggest {
+            _ if workers().next().is_none() => "the fleet has no workers yet".into(),
+            _ if !workers().any(|info| has_template(&info)) => {
+                format!("there is no template {:?}", spec.template)
+            }
+            _ if workers().any(|info| suits(info, spec, true)) => {
+                "only emulated workers could run this, and the tenant has no `emulated` grant"
+                    .into()
+            }
+            None => format!("no worker has the labels {}", spec.labels.join(", ")),
+            Some(biggest) => {
+                format!("no worker can fit {}: the largest offers {biggest}", spec.resources())
+            }
+        }))
+    }
+
+    pub fn sandbox_view(&self, id: &str, single: &Single) -> Sandbox {
+        let latest = single.latest.clone().unwrap_or_default();
+        let worker = self.records.workers.get(&latest.worker);
+        let state = match worker {
+            None => SandboxState::Queued,
+            Some(_) if latest.ready || single.command.is_some() => SandboxState::Running,
+            Some(_) => SandboxState::Starting,
+        };
+        Sandbox {
+            id: id.into(),
+            state: state.into(),
+            spec: single.spec.clone(),
+            task: single.command.is_some(),
+            worker: worker.map(|worker| worker.name.clone()).unwrap_or_default(),
+            isolation: worker
+                .and_then(|worker| worker.info.as_ref())
+                .map_or(0, |info| info.isolation),
+            created_unix_ms: single.admitted.unwrap_or_default().unix_ms,
+            exit: None,
+        }
+    }
+
+    /// Another tenant's batch is as absent as one that never was.
+    pub fn batch(&self, tenant: &str, id: &str) -> Result<&Batch, Status> {
+        let batch = self.index.batch_numbers.get(id).map(|number| &self.records.batches[number]);
+        batch
+            .filter(|batch| batch.tenant == tenant)
+            .ok_or_else(|| Status::not_found(format!("there is no batch {id:.64?}")))
+    }
+
+    pub fn batch_view(&self, batch: &Batch, unix_ms: u64) -> public::Batch {
+        let created = batch.created.unwrap_or_default();
+        public::Batch {
+            id: batch.id.clone(),
+            tasks: if batch.cancel.is_some() { batch.received } else { batch.tasks },
+            received: batch.received,
+            running: batch.received - batch.done - batch.waiting(),
+            done: batch.done,
+            outcomes: batch.outcomes.clone(),
+            cancelled: batch.cancel.is_some(),
+            created_unix_ms: created.unix_ms,
+            elapsed_ms: match batch.is_finished() {
+                true => batch.active_us.saturating_sub(created.uptime_us) / 1000,
+                false => unix_ms.saturating_sub(created.unix_ms),
+            },
+            priority: batch.priority,
+        }
+    }
+
+    pub fn tenant_view(&self, name: &str) -> public::Tenant {
+        let Tenant { weight, quota, grants, usage } = self.records.tenants[name].clone();
+        let keys = self.records.keys.values().filter(|key| key.tenant == name).cloned().collect();
+        let in_use = Some(self.index.accounts[name].in_use());
+        public::Tenant { name: name.into(), weight, quota, in_use, grants, keys, usage }
+    }
+
+    pub fn node_views(&self, mut presence: Presence) -> Vec<Node> {
+        let schedulers = self.records.schedulers.values().map(|scheduler| {
+            let member = scheduler.member();
+            let state =
+                presence.schedulers.get(&member.raft_id).map_or("unreachable", String::as_str);
+            Node {
+                name: member.name.clone(),
+                role: Role::Scheduler.name().into(),
+                state: if scheduler.leaving { "leaving" } else { state }.into(),
+                address: member.address.clone(),
+                ..Node::default()
+            }
+        });
+        let mut nodes: Vec<_> = schedulers.collect();
+        for (&number, worker) in &self.records.workers {
+            let (pools, load) =
+                (presence.workers.remove(&worker.name), &self.index.loads[number as usize]);
+            let state = match pools {
+                _ if worker.lost => "lost",
+                None => "unreachable",
+                Some(_) if worker.cordoned => "cordoned",
+                Some(_) => "ready",
+            };
+            nodes.push(Node {
+                name: worker.name.clone(),
+                role: Role::Worker.name().into(),
+                state: state.into(),
+                address: worker.info.as_ref().map(|info| info.address.clone()).unwrap_or_default(),
+                worker: worker.info.clone(),
+                used: Some(load.used),
+                sandboxes: load.jobs.len().try_into().unwrap_or(u32::MAX),
+                pools: pools.unwrap_or_default().pools,
+            });
+        }
+        nodes.sort_by(|one, other| (&one.role, &one.name).cmp(&(&other.role, &other.name)));
+        nodes
+    }
+}
+
+impl From<Finished> for Sandbox {
+    fn from(Finished { spec, task, created_unix_ms, result, .. }: Finished) -> Self {
+        let result = result.unwrap_or_default();
+        let (id, worker, isolation, exit) =
+            (result.id, result.worker, result.isolation, result.exit);
+        Self {
+            id,
+            state: SandboxState::Ended.into(),
+            spec,
+            task,
+            worker,
+            isolation,
+            created_unix_ms,
+            exit,
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The worker's connection to the agent in one VM.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use hyper_util::rt::TokioIo;
+use mayfly_proto::flow::{MAX_CHUNK, OUTPUTS, WINDOW};
+use mayfly_proto::guest::agent_client::AgentClient;
+use mayfly_proto::guest::host_frame::Frame;
+use mayfly_proto::guest::{GuestFrame, HostFrame, Identity, Start};
+use mayfly_proto::types::{Command, Empty, Profile};
+use mayfly_proto::{AGENT_GREETING, saturate, unix_time};
+use parking_lot::Mutex;
+use tokio::io::AsyncReadExt;
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::jail::Jail;
+use crate::vmm::Driver;
+
+const MAX_FRAME: usize = (OUTPUTS.len() + 1) * MAX_CHUNK;
+/// A guest that has not answered a ping for this long has gone silent.
+const SILENCE: Duration = Duration::from_secs(30);
+
+pub struct Agent {
+    client: AgentClient<Channel>,
+    /// Opened ahead, so that starting a command takes one message.
+    spare: Mutex<Option<Line>>,
+}
+
+/// The two directions of one command's stream.
+pub struct Line {
+    pub to_guest: mpsc::Sender<HostFrame>,
+    pub from_guest: Streaming<GuestFrame>,
+}
+
+impl Agent {
+    /// Tries until the agent answers, so the caller sets a deadline.
+    pub async fn connect(driver: &dyn Driver, jail: &Jail) -> Result<Self> {
+        let greet = || async {
+            let mut stream = driver.dial(jail).await?;
+            let mut greeting = [0; AGENT_GREETING.len()];
+            stream.read_exact(&mut greeting).await?;
+            ensure!(greeting == AGENT_GREETING, "these bytes are left from an earlier connection");
+            Ok(stream)
+        };
+        // On a serial port, a guest may miss a hang-up that is followed at once by a new connection.
+        let (mut patience, mut pause) = (Duration::from_secs(2), Duration::from_millis(5));
+        let mut stream = loop {
+            match timeout(patience, greet()).await {
+                Ok(Ok(stream)) => break Some(stream),
+                Ok(Err(_)) => pause = (pause * 2).min(Duration::from_millis(200)),
+                Err(_) => (patience, pause) = (patience * 2, patience / 8),
+            }
+            sleep(pause).await;
+        };
+        let only_once = tower::service_fn(move |_| {
+            std::future::ready(
+                stream.take().map(TokioIo::new).ok_or(io::Error::other("the agent hung up")),
+            )
+        });
+        let window = u32::try_from(WINDOW)?;
+        let channel = Endpoint::from_static("http://agent")
+            .initial_stream_window_size(window)
+            .initial_connection_window_size(4 * window)
+            .http2_keep_alive_interval(SILENCE)
+            .keep_alive_timeout(SILENCE)
+            .connect_with_connector(only_once)
+            .await?;
+        let client = AgentClient::new(channel).max_decoding_message_size(MAX_FRAME);
+        Ok(Self { client, spare: Mutex::default() })
+    }
+
+    pub async fn settle(&self) -> Result<()> {
+        self.client.clone().settle(Empty {}).await?;
+        Ok(())
+    }
+
+    pub async fn prepare(&self, hostname: &str, profile: Profile) -> Result<()> {
+        let identity = Identity {
+            entropy: rand::random::<[u8; 32]>().to_vec().into(),
+            unix_ns: saturate(unix_time().as_nanos()),
+            hostname: hostname.into(),
+            profile: profile.into(),
+        };
+        self.client.clone().prepare(identity).await.context("the agent can't prepare the VM")?;
+        Ok(())
+    }
+
+    async fn open_line(&self) -> Result<Line> {
+        let (to_guest, frames) = mpsc::channel(8);
+        let from_guest = self.client.clone().run(ReceiverStream::new(frames)).await?.into_inner();
+        Ok(Line { to_guest, from_guest })
+    }
+
+    pub async fn keep_spare_line(&self) -> Result<()> {
+        if self.spare.lock().is_none() {
+            let line = self.open_line().await?;
+            *self.spare.lock() = Some(line);
+        }
+        Ok(())
+    }
+
+    pub async fn start(&self, start: Start) -> Result<Line> {
+        let spare = self.spare.lock().take();
+        let line = match spare {
+            Some(line) => line,
+            None => self.open_line().await?,
+        };
+        let start = Start { unix_ns: saturate(unix_time().as_nanos()), ..start };
+        line.to_guest.send(HostFrame { frame: Some(Frame::Start(start)) }).await?;
+        Ok(line)
+    }
+
+    /// Runs a command of the worker's own, which prints little, to its end. Returns when its first
+    /// output came.
+    pub async fn run_own(&self, argv: &[&str]) -> Result<Instant> {
+        let argv = argv.iter().map(|&word| word.into()).collect();
+        let command = Some(Command { argv, ..Command::default() }.resolved()?);
+        // No user's command can have this id.
+        let id = format!("_{}", rand::random::<u64>());
+        let mut line = self.start(Start { id, command, ..Start::default() }).await?;
+        let mut first_output = None;
+        loop {
+            let frame = line.from_guest.message().await?.context("the agent hung up")?;
+            first_output = first_output.or((!frame.output.is_empty()).then(Instant::now));
+            if let Some(exit) = frame.exit {
+                line.to_guest.send(HostFrame { frame: Some(Frame::Release(Empty {})) }).await?;
+                drop(line.to_guest);
+                while line.from_guest.message().await?.is_some() {}
+                return first_output
+                    .filter(|_| exit.exit_code == Some(0))
+                    .with_context(|| format!("a rehearsal failed: {exit:?}"));
+            }
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Starting and stopping a worker.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::os::unix::fs::{lchown, symlink};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use mayfly_proto::fleet::worker_server::WorkerServer;
+use mayfly_proto::id::NodeName;
+use mayfly_proto::limits::CPUS;
+use mayfly_proto::membership::Member;
+use mayfly_proto::net;
+use mayfly_proto::types::{Exit, Outcome, Resources, Role, WorkerInfo};
+use rustix::process::{Gid, Uid};
+
+use crate::factory::Factory;
+use crate::folder::Folder;
+use crate::image::{self, Images};
+use crate::jail::helper::Settings;
+use crate::jail::{Jails, WORKER_UID};
+use crate::link::{self, News};
+use crate::node::Node;
+use crate::pool::Pool;
+use crate::sandbox::life::Surroundings;
+use crate::service::Service;
+use crate::snapshot::Store;
+use crate::vmm::{self, Emulation};
+use crate::{blocking, host};
+
+pub struct Config {
+    pub name: NodeName,
+    pub join: Option<String>,
+    pub listen: SocketAddr,
+    /// Where gateways reach this worker, if not at the address that it listens on.
+    pub advertise: Option<String>,
+    pub pool: usize,
+    pub labels: Vec<String>,
+    /// Each of these that is zero is taken from the machine.
+    pub offer: Resources,
+    pub cpu_overcommit: f64,
+    pub memory_overcommit: f64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stop {
+    /// For a restart, after which the worker takes them back.
+    LeavingSandboxes,
+    DestroyingAll,
+}
+
+/// A worker that has done all that takes root, or the rights of the user who started it.
+pub struct Worker {
+    dir: Folder,
+    pub factory: Factory,
+}
+
+impl Worker {
+    /// Gives up root, and so must be called before any thread is started.
+    pub fn set_up(
+        dir: &Path,
+        emulation: Emulation,
+        mayfly: &Path,
+        agent: &'static [u8],
+    ) -> Result<Self> {
+        let folder = Folder::open(dir)?;
+        ensure!(folder.file().try_lock().is_ok(), "another worker is using {}", dir.display());
+        let driver = vmm::choose(emulation)?;
+        let cache = image::prepare()?;
+        let (images, snapshots) =
+            (Images::open(&cache, agent)?, Folder::open(&cache.join("snapshots"))?);
+
+        let uid = rustix::process::geteuid();
+        let key =
+            blake3::hash(dir.canonicalize()?.as_os_str().as_encoded_bytes()).to_hex()[..16].into();
+        let worker_uid = if uid.is_root() { WORKER_UID } else { uid.as_raw() };
+        let jails = Jails::start(mayfly, &Settings { key, worker_uid, program: driver.program() })?;
+        let _from_the_last_run = fs::remove_file(folder.join("jails"));
+        symlink(&jails.home, folder.join("jails"))?;
+
+        net::allow_many_files()?;
+        let owned: [PathBuf; 2] = [folder.join("."), snapshots.join(".")];
+        let factory = Factory::new(driver, jails, images, Store(snapshots))?;
+        if uid.is_root() {
+            owned.iter().try_for_each(|path| lchown(path, Some(WORKER_UID), Some(WORKER_UID)))?;
+            rustix::thread::set_thread_groups(&[])?;
+            rustix::thread::set_thread_gid(Gid::from_raw(WORKER_UID))?;
+            rustix::thread::set_thread_uid(Uid::from_raw(WORKER_UID))?;
+        }
+        rustix::thread::set_no_new_privs(true)?;
+        Ok(Self { dir: folder, factory })
+    }
+
+    pub async fn serve(self, config: Config, stop: impl Future<Output = Stop>) -> Result<()> {
+        let Self { dir, factory } = self;
+        let jails = Arc::clone(&factory.jails);
+        let listener = net::listen(config.listen)?;
+        let mut info = describe(&factory, &config)?;
+        let (mut stop, home) = (std::pin::pin!(stop), dir.path());
+        let member = tokio::select! {
+            member = Member::open(&home, Role::Worker, &config.name, "", config.join.as_deref()) => member?,
+            _ = &mut stop => return Ok(()),
+        };
+        info.address = match config.advertise {
+            Some(address) => address,
+            None => net::reachable_address(
+                listener.local_addr()?,
+                member.schedulers().borrow().keys().next().map(String::as_str),
+            )?,
+        };
+
+        let news = Arc::<News>::default();
+        let pool =
+            Pool::new(factory, info.capacity.unwrap_or_default(), config.pool, Arc::clone(&news))?;
+        let around = Surroundings { pool: Arc::clone(&pool), news, member: Arc::clone(&member) };
+        let node = Node::recover(info, around, Folder::open(&dir.join("sandboxes"))?)?;
+        tracing::info!("{} offers {}, on {}", member.name(), pool.capacity, node.info.address);
+        tokio::spawn(Arc::clone(&pool).keep_filled());
+        let service = Service { node: Arc::clone(&node), member: Arc::clone(&member) };
+        let server = net::server().add_service(WorkerServer::new(service));
+        let (how, outcome) = tokio::select! {
+            how = stop => (how, Ok(())),
+            served = server.serve_with_incoming(member.transport.accept(listener)) => (Stop::LeavingSandboxes, served.map_err(Into::into)),
+            never = member.keep_renewed() => match never {},
+            _ = jails.helper_lost() => bail!("the root helper has died"),
+            refusal = link::run(Arc::clone(&node), Arc::clone(&member)) => {
+                (Stop::DestroyingAll, Err(anyhow::anyhow!("the fleet refuses this worker: {}", refusal.message())))
+            }
+        };
+
+        pool.close();
+        if how == Stop::LeavingSandboxes {
+            jails.finish_removals().await;
+            return outcome;
+        }
+        node.stop_all(&Exit::because(Outcome::InfraError, "the worker was shut down"));
+        jails.dismantle().await?;
+        // With the VMs gone, the next run is a new incarnation.
+        blocking(move || {
+            Ok(fs::remove_dir_all(dir.join("sandboxes")).and(fs::remove_file(dir.join("jails")))?)
+        })
+        .await?;
+        outcome
+    }
+}
+
+fn describe(factory: &Factory, config: &Config) -> Result<WorkerInfo> {
+    let mut machine = host::resources(&factory.jails.folder.path())?;
+    // The disks of VMs from the last run are no longer free, but they are still on offer.
+    machine.disk_mib += factory.jails.disk_in_use_mib()?;
+    let or = |offer: u64, detected: u64| if offer == 0 { detected } else { offer };
+    let cpus = or(config.offer.cpus.into(), machine.cpus.into());
+    let largest = Resources {
+        cpus: u32::try_from(cpus)?.min(*CPUS.range.end()),
+        memory_mib: or(config.offer.memory_mib, machine.memory_mib),
+        disk_mib: or(config.offer.disk_mib, machine.disk_mib),
+    };
+    #[expect(
+        clippy::cast_possible_truncation,
+        clippy::cast_sign_loss,
+        reason = "rounding down is meant"
+    )]
+    let times = |amount: u64, ratio: f64| (amount as f64 * ratio) as u64;
+    let capacity = Resources {
+        cpus: times(cpus, config.cpu_overcommit).try_into()?,
+        memory_mib: times(largest.memory_mib, config.memory_overcommit),
+        disk_mib: largest.disk_mib,
+    };
+    Ok(WorkerInfo {
+        address: String::new(),
+        capacity: Some(capacity),
+        largest: Some(largest),
+        isolation: factory.driver.isolation().into(),
+        kernel: factory.images.kernel_version.clone(),
+        vmm_version: factory.driver.version().into(),
+        templates: factory.images.templates.keys().cloned().collect(),
+        labels: config.labels.clone(),
+    })
+}

@@ -1,0 +1,187 @@
+//! Tasks that nobody attaches to: the worker feeds them their inputs and hands in their outputs.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use mayfly_proto::TASK_DIR;
+use mayfly_proto::fleet::control_client::ControlClient;
+use mayfly_proto::fleet::{Attempt, BlobOf, OutputPiece};
+use mayfly_proto::flow::{MAX_CHUNK, OUTPUTS};
+use mayfly_proto::limits::{MAX_BLOB_PIECE, MAX_INLINE_BYTES};
+use mayfly_proto::membership::Member;
+use mayfly_proto::types::{BlobPiece, Chunk, Inputs, Outputs, Payload, Stream};
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use super::spool::Spool;
+
+/// A task's inputs as the two streams that its command reads.
+pub struct Staged {
+    stdin: Option<File>,
+    files: Option<File>,
+}
+
+pub struct Courier<'a> {
+    pub member: &'a Member,
+    pub attempt: &'a Attempt,
+    /// For files that have no name.
+    pub scratch: &'a Path,
+}
+
+impl Courier<'_> {
+    /// Comes before the command starts, so that waiting for a scheduler never eats its time.
+    pub async fn fetch(&self, inputs: &Inputs) -> Result<Staged> {
+        let stdin = match &inputs.stdin {
+            Some(payload) => Some(self.open(payload).await?),
+            None => None,
+        };
+        if inputs.files.is_empty() && inputs.archive.is_none() {
+            return Ok(Staged { stdin, files: None });
+        }
+        let mut archive = tar::Builder::new(tempfile::tempfile_in(self.scratch)?);
+        for file in &inputs.files {
+            let contents = self.open(&file.contents.clone().unwrap_or_default()).await?;
+            let mut header = tar::Header::new_gnu();
+            header.set_size(contents.metadata()?.len());
+            header.set_mode(0o644);
+            header.set_mtime(mayfly_proto::unix_time().as_secs());
+            let path = Path::new(TASK_DIR).join(&file.path);
+            archive.append_data(&mut header, path.strip_prefix("/")?, contents)?;
+        }
+        if let Some(more) = &inputs.archive {
+            io::copy(&mut self.open(more).await?, archive.get_mut())?;
+        }
+        let mut files = archive.into_inner()?;
+        files.rewind()?;
+        Ok(Staged { stdin, files: Some(files) })
+    }
+
+    async fn open(&self, payload: &Payload) -> Result<File> {
+        let mut file = tempfile::tempfile_in(self.scratch)?;
+        file.write_all(&payload.data)?;
+        if !payload.blob.is_empty() {
+            let request =
+                BlobOf { attempt: Some(self.attempt.clone()), digest: payload.blob.clone() };
+            let download = |mut scheduler: ControlClient<Channel>| {
+                let (mut file, request) = (&file, request.clone());
+                async move {
+                    file.rewind().map_err(local_fault)?;
+                    let mut pieces = scheduler.read_input(request).await?.into_inner();
+                    while let Some(piece) = pieces.message().await? {
+                        file.write_all(&piece.data).map_err(local_fault)?;
+                    }
+                    Ok(())
+                }
+            };
+            self.until_answered(download).await.context("can't fetch an input")?;
+            ensure!(digest_of(&file)? == payload.blob, "the input {} is damaged", payload.blob);
+        }
+        file.rewind()?;
+        Ok(file)
+    }
+
+    /// What fits rides in the report, and the rest goes to the blob store first.
+    pub async fn hand_in(&self, spool: &Spool) -> Result<Outputs> {
+        let (sizes, mut room) = (spool.progress.borrow().offsets, MAX_INLINE_BYTES as u64);
+        let mut payloads = [None, None, None];
+        for (stream, payload) in
+            OUTPUTS.into_iter().zip(&mut payloads).filter(|(stream, _)| sizes[*stream] > 0)
+        {
+            *payload = Some(match room.checked_sub(sizes[stream]) {
+                Some(left) => {
+                    room = left;
+                    Payload { data: fs::read(spool.path(stream))?.into(), blob: String::new() }
+                }
+                None => {
+                    Payload { data: Bytes::new(), blob: self.upload(&spool.path(stream)).await? }
+                }
+            });
+        }
+        let [stdout, stderr, files] = payloads;
+        Ok(Outputs { stdout, stderr, files })
+    }
+
+    async fn upload(&self, path: &Path) -> Result<String> {
+        let file = File::open(path)?;
+        let digest = crate::blocking(move || digest_of(&file)).await?;
+        let upload = |mut scheduler: ControlClient<Channel>| {
+            let (attempt, digest) = (self.attempt.clone(), digest.clone());
+            async move {
+                // A read that fails cuts the stream short, and the scheduler then refuses the digest.
+                let data = pieces(File::open(path).map_err(local_fault)?, MAX_BLOB_PIECE)
+                    .map_while(Result::ok);
+                let pieces = data.map(move |data| OutputPiece {
+                    attempt: Some(attempt.clone()),
+                    piece: Some(BlobPiece { digest: digest.clone(), data }),
+                });
+                scheduler.write_output(tokio_stream::iter(pieces)).await.map(drop)
+            }
+        };
+        self.until_answered(upload).await.context("can't store an output")?;
+        Ok(digest)
+    }
+
+    /// Rides out a lost quorum, however long. The sandbox's end cuts it short.
+    async fn until_answered<F>(&self, call: impl Fn(ControlClient<Channel>) -> F) -> Result<()>
+    where
+        F: Future<Output = Result<(), Status>>,
+    {
+        loop {
+            let mut schedulers: Vec<_> =
+                self.member.schedulers().borrow().values().cloned().collect();
+            rand::seq::SliceRandom::shuffle(&mut schedulers[..], &mut rand::rng());
+            for channel in schedulers {
+                match call(ControlClient::new(channel)).await {
+                    Ok(()) => return Ok(()),
+                    Err(status) if FINAL.contains(&status.code()) => {
+                        anyhow::bail!("{}", status.message())
+                    }
+                    Err(_) => {}
+                }
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    }
+}
+
+const FINAL: [Code; 4] =
+    [Code::NotFound, Code::InvalidArgument, Code::PermissionDenied, Code::DataLoss];
+
+fn local_fault(error: io::Error) -> Status {
+    Status::data_loss(format!("the worker's disk failed: {error}"))
+}
+
+fn digest_of(mut file: &File) -> Result<String> {
+    file.rewind()?;
+    Ok(blake3::Hasher::new().update_reader(file)?.finalize().to_hex().to_string())
+}
+
+fn pieces(file: File, size: usize) -> impl Iterator<Item = io::Result<Bytes>> {
+    std::iter::from_fn(move || {
+        let mut data = Vec::new();
+        let read = (&file).take(size as u64).read_to_end(&mut data);
+        read.map(|count| (count > 0).then(|| data.into())).transpose()
+    })
+}
+
+impl Staged {
+    /// After a restart this starts over, and the agent skips what it already has.
+    pub async fn feed(self, spool: &Spool) -> Result<()> {
+        for (stream, file) in [(Stream::FilesIn, self.files), (Stream::Stdin, self.stdin)] {
+            let Some(file) = file else { continue };
+            let (size, mut offset) = (file.metadata()?.len(), 0);
+            let empty = (size == 0).then(|| Ok(Bytes::new()));
+            for data in pieces(file, MAX_CHUNK).chain(empty) {
+                let mut chunk = Chunk::new(stream, offset, data?);
+                offset = chunk.next_offset();
+                chunk.end = offset == size;
+                spool.feed(chunk).await?;
+            }
+        }
+        Ok(())
+    }
+}

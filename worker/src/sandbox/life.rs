@@ -1,0 +1,263 @@
+//! The one tokio task that owns a sandbox's VM.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use mayfly_proto::fleet::Ended;
+use mayfly_proto::flow::OUTPUTS;
+use mayfly_proto::limits::{MAX_BLOB_BYTES, MAX_INLINE_BYTES, MIB};
+use mayfly_proto::membership::Member;
+use mayfly_proto::saturate;
+use mayfly_proto::types::{Exit, Outcome, Outputs};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+
+use super::collect::Courier;
+use super::journal::{CommandRecord, Record};
+use super::relay::{self, Fatal, Job};
+use super::{Sandbox, now_us};
+use crate::agent::Agent;
+use crate::factory::Vm;
+use crate::jail::Claim;
+use crate::link::News;
+use crate::pool::{Lease, Pool, Ticket};
+
+/// How long output waits for its caller once the sandbox has ended.
+const OUTPUT_RETENTION: Duration = Duration::from_secs(3600);
+const ADOPTION_LIMIT: Duration = Duration::from_secs(120);
+
+/// Where a sandbox's VM comes from.
+pub enum Source {
+    Pool(Ticket),
+    /// An earlier run of the worker left it running.
+    Jail(Claim),
+    /// An earlier run of the worker saw its command end, and had yet to hand in the outputs.
+    Spent(Exit),
+}
+
+pub struct Surroundings {
+    pub pool: Arc<Pool>,
+    pub news: Arc<News>,
+    pub member: Arc<Member>,
+}
+
+pub struct Life {
+    pub sandbox: Arc<Sandbox>,
+    pub(super) jobs: mpsc::Receiver<Job>,
+}
+
+fn fault(error: impl Into<anyhow::Error>) -> Exit {
+    Exit::because(Outcome::InfraError, format!("{:#}", error.into()))
+}
+
+impl Life {
+    /// From a lease to a reported end.
+    pub async fn live(&mut self, lease: Lease, source: Source, around: &Surroundings) {
+        let sandbox = Arc::clone(&self.sandbox);
+        let courier = Courier {
+            member: &around.member,
+            attempt: &sandbox.attempt,
+            scratch: &sandbox.journal.folder,
+        };
+        let (began, mut vm) = (Instant::now(), None);
+        let mut exit = tokio::select! {
+            biased;
+            exit = sandbox.stopped() => exit,
+            Err(exit) = self.occupy(source, &mut vm, &courier, around) => exit,
+        };
+        if exit.run_us == 0 && vm.is_some() {
+            exit.run_us = saturate(began.elapsed().as_micros());
+        }
+        self.jobs.close();
+        while self.jobs.try_recv().is_ok() {}
+
+        let small = sandbox.main().is_some_and(|main| {
+            let sizes = main.progress.borrow().offsets;
+            OUTPUTS.into_iter().map(|stream| sizes[stream]).sum::<u64>() <= MAX_INLINE_BYTES as u64
+        });
+        // Whoever stops a VM is told so only once it is dead. A quick result need not wait for that.
+        let quick = small && matches!(exit.outcome(), Outcome::Exited | Outcome::Signaled);
+        if let Some(vm) = vm.take_if(|_| !quick) {
+            sandbox.note_main_exit(&exit);
+            vm.jail.destroy().await;
+        }
+        let mut outputs = None;
+        if let Some(main) = sandbox.main().filter(|_| small || sandbox.inputs.is_some()) {
+            tokio::select! {
+                biased;
+                handed_in = courier.hand_in(&main) => match handed_in {
+                    Ok(all) => outputs = Some(all),
+                    Err(error) => exit = fault(error),
+                },
+                () = sandbox.forgotten() => {}
+            }
+        }
+        drop(lease);
+        sandbox.end(exit, outputs, &around.news);
+    }
+
+    /// Gets a VM into `slot`, and runs commands in it until it must end.
+    async fn occupy(
+        &mut self,
+        source: Source,
+        slot: &mut Option<Vm>,
+        courier: &Courier<'_>,
+        around: &Surroundings,
+    ) -> Result<std::convert::Infallible, Exit> {
+        let sandbox = &self.sandbox;
+        let staged = match &sandbox.inputs {
+            Some(inputs) if !matches!(source, Source::Spent(_)) => {
+                Some(courier.fetch(inputs).await.map_err(fault)?)
+            }
+            _ => None,
+        };
+        let vm = &*slot.insert(sandbox.obtain(source, &around.pool).await?);
+        if !sandbox.is_task() {
+            around.news.post(|report| report.ready.push(sandbox.attempt.clone()));
+        }
+        let mut feed = std::pin::pin!(async {
+            if let Some((staged, main)) = staged.zip(sandbox.main()) {
+                staged.feed(&main).await?;
+            }
+            pending::<anyhow::Result<()>>().await
+        });
+        let mut running = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                biased;
+                Some(end) = running.next() => end?,
+                Some(job) = self.jobs.recv() => running.push(sandbox.run(vm, job)),
+                ending = vm.jail.ended() => return Err(ending.verdict()),
+                Err(error) = &mut feed => return Err(fault(error)),
+            }
+        }
+    }
+
+    /// Waits until nobody can need the sandbox's record or output, and deletes them.
+    pub async fn linger(self) {
+        let sandbox = self.sandbox;
+        sandbox.forgotten().await;
+        let scheduler_has_all =
+            sandbox.state.borrow().ended.as_ref().is_some_and(|ended| ended.outputs.is_some());
+        if !scheduler_has_all && sandbox.inputs.is_none() {
+            let _only_costs_a_repeated_report =
+                sandbox.journal.append(&Record { forgotten: true, ..Record::default() });
+            let spools: Vec<_> = sandbox.commands.lock().values().cloned().collect();
+            let all_taken = async {
+                for spool in spools {
+                    drop(spool.progress.subscribe().wait_for(|progress| progress.released).await);
+                }
+            };
+            drop(timeout(OUTPUT_RETENTION, all_taken).await);
+        }
+        if let Err(error) = tokio::fs::remove_dir_all(&sandbox.journal.folder).await {
+            tracing::error!("can't delete the output of {}: {error}", sandbox.attempt.sandbox_id);
+        }
+    }
+}
+
+impl Sandbox {
+    async fn forgotten(&self) {
+        drop(self.state.subscribe().wait_for(|state| state.forgotten).await);
+    }
+
+    async fn stopped(&self) -> Exit {
+        let mut state = self.state.subscribe();
+        let stop = async { state.wait_for(|state| state.stop.is_some()).await.ok()?.stop.clone() };
+        let age = Duration::from_micros(now_us().saturating_sub(self.accepted_unix_us));
+        tokio::select! {
+            exit = stop => exit.unwrap_or_default(),
+            () = sleep(self.lifetime.unwrap_or_default().saturating_sub(age)), if !self.is_task() => {
+                Exit::because(Outcome::Timeout, "the sandbox reached the end of its lifetime")
+            }
+        }
+    }
+
+    async fn obtain(&self, source: Source, pool: &Pool) -> Result<Vm, Exit> {
+        match source {
+            Source::Spent(exit) => Err(exit),
+            Source::Pool(ticket) => {
+                let warm = matches!(ticket, Ticket::Warm(_));
+                let vm = ticket.redeem().await.map_err(fault)?;
+                let record = Record { jail: vm.jail.name().into(), warm, ..Record::default() };
+                self.journal.append(&record).map_err(fault)?;
+                self.state.send_modify(|state| (state.has_vm, state.warm) = (true, warm));
+                Ok(vm)
+            }
+            Source::Jail(claim) => {
+                let jail = claim.open().await.map_err(|ending| ending.verdict())?;
+                let connected = tokio::select! {
+                    ending = jail.ended() => return Err(ending.verdict()),
+                    connected = timeout(ADOPTION_LIMIT, Agent::connect(&*pool.factory.driver, &jail)) => connected,
+                };
+                match connected {
+                    Ok(Ok(agent)) => Ok(Vm { jail, agent }),
+                    _ => Err(Exit::because(Outcome::Crashed, "the guest's agent went silent")),
+                }
+            }
+        }
+    }
+
+    /// Fails with the sandbox's end, if this command brings it about.
+    async fn run(&self, vm: &Vm, job: Job) -> Result<(), Exit> {
+        let spool = Arc::clone(&job.spool);
+        let most_files = (self.spec.disk_mib * MIB)
+            .min(self.inputs.as_ref().map_or(u64::MAX, |_| MAX_BLOB_BYTES));
+        let (exit, release) = match relay::run(&vm.agent, job, most_files, self.is_task()).await {
+            Ok((exit, _)) | Err(Fatal(exit)) if self.is_task() => return Err(exit),
+            Ok(ended) => ended,
+            Err(Fatal(exit)) => {
+                spool.progress.send_modify(|progress| progress.exit = Some(exit.clone()));
+                return Err(exit);
+            }
+        };
+        let start_us = spool.progress.borrow().start_us;
+        let record =
+            CommandRecord { exit: Some(exit.clone()), start_us, ..CommandRecord::default() };
+        let recorded = self.note_command(&spool.id, record);
+        spool.progress.send_modify(|progress| progress.exit = Some(exit));
+        if recorded.is_ok() {
+            release.send().await;
+        }
+        let _the_next_command_will_tell = vm.agent.keep_spare_line().await;
+        Ok(())
+    }
+
+    /// Otherwise a restart between the VM's death and the report would pass for a fault of the host.
+    fn note_main_exit(&self, exit: &Exit) {
+        if let Some(main) = self.main() {
+            let start_us = main.progress.borrow().start_us;
+            let record =
+                CommandRecord { exit: Some(exit.clone()), start_us, ..CommandRecord::default() };
+            let _the_end_is_recorded_again = self.note_command(&main.id, record);
+        }
+    }
+
+    fn end(&self, exit: Exit, outputs: Option<Outputs>, news: &News) {
+        let (warm, nothing_ran) = (self.state.borrow().warm, !self.state.borrow().has_vm);
+        let ended = Ended {
+            attempt: Some(self.attempt.clone()),
+            start_us: self.main().map_or(0, |main| main.progress.borrow().start_us),
+            exit: Some(exit.clone()),
+            warm,
+            nothing_ran,
+            outputs,
+        };
+        if let Err(error) =
+            self.journal.append(&Record { ended: Some(ended.clone()), ..Record::default() })
+        {
+            tracing::error!("can't record the end of {}: {error}", self.attempt.sandbox_id);
+        }
+        let commands = self.commands.lock();
+        self.state.send_modify(|state| state.ended = Some(ended.clone()));
+        news.post(|report| report.ended.push(ended));
+        for spool in commands.values() {
+            spool.progress.send_modify(|progress| {
+                progress.exit.get_or_insert_with(|| self.cut_short(&exit));
+            });
+        }
+    }
+}

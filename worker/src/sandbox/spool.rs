@@ -1,0 +1,92 @@
+//! One command's input, output and end, kept between its VM and whoever is attached.
+//!
+//! Output goes to files, so that a slow or absent reader holds up nothing and loses nothing.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use mayfly_proto::flow::{INPUTS, MAX_CHUNK, OUTPUTS, PerStream, WINDOW};
+use mayfly_proto::id::CommandId;
+use mayfly_proto::types::{Chunk, Exit, Stream};
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+#[derive(Clone, Default)]
+pub struct Progress {
+    /// Bytes stored of each output, and bytes that the command has taken of each input.
+    pub offsets: PerStream<u64>,
+    pub start_us: u64,
+    pub exit: Option<Exit>,
+    /// The caller has it all, and the output has been deleted.
+    pub released: bool,
+}
+
+pub struct Spool {
+    pub id: CommandId,
+    folder: PathBuf,
+    pub progress: watch::Sender<Progress>,
+    pub cancel: CancellationToken,
+    input: mpsc::Sender<Chunk>,
+}
+
+impl Spool {
+    pub fn new(folder: &Path, id: CommandId, progress: Progress) -> (Self, mpsc::Receiver<Chunk>) {
+        let (input, inputs) = mpsc::channel(4);
+        let (progress, cancel) = (watch::Sender::new(progress), CancellationToken::new());
+        (Self { id, folder: folder.into(), progress, cancel, input }, inputs)
+    }
+
+    /// Counts the output that an earlier run of the worker stored.
+    pub fn recount(&self) {
+        self.progress.send_modify(|progress| {
+            for stream in OUTPUTS {
+                progress.offsets[stream] =
+                    fs::metadata(self.path(stream)).map_or(0, |meta| meta.len());
+            }
+        });
+    }
+
+    pub fn path(&self, stream: Stream) -> PathBuf {
+        self.folder.join(format!("{}.{}", self.id, stream as i32))
+    }
+
+    pub fn read(&self, stream: Stream, from: u64, to: u64) -> io::Result<Bytes> {
+        let mut data =
+            vec![0; usize::try_from(to - from).map_or(MAX_CHUNK, |left| left.min(MAX_CHUNK))];
+        File::open(self.path(stream))?.read_exact_at(&mut data, from)?;
+        Ok(data.into())
+    }
+
+    pub fn delete_output(&self) {
+        self.progress.send_modify(|progress| progress.released = true);
+        let offsets = self.progress.borrow().offsets;
+        for stream in OUTPUTS.into_iter().filter(|&stream| offsets[stream] > 0) {
+            let _goes_with_the_folder_at_the_latest = fs::remove_file(self.path(stream));
+        }
+    }
+
+    /// Waits until the command has room for this input. Input that comes after its end is dropped.
+    pub async fn feed(&self, chunk: Chunk) -> Result<(), Status> {
+        if !INPUTS.contains(&chunk.stream()) || chunk.data.len() > MAX_CHUNK {
+            return Err(Status::invalid_argument(
+                "input is STDIN or FILES_IN, in chunks of at most 64 KiB",
+            ));
+        }
+        // After the worker's restart, the agent's count may lag by less than a window.
+        let fits = |progress: &Progress| {
+            chunk.next_offset() <= progress.offsets[chunk.stream()] + 2 * WINDOW
+        };
+        drop(
+            self.progress
+                .subscribe()
+                .wait_for(|progress| fits(progress) || progress.exit.is_some())
+                .await,
+        );
+        let _command_has_ended = self.input.send(chunk).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,148 @@
+//! What gateways call: attaching to a command, and cancelling one.
+
+use std::sync::Arc;
+
+use mayfly_proto::fleet::attach_frame::Frame;
+use mayfly_proto::fleet::worker_server::Worker;
+use mayfly_proto::fleet::{AttachFrame, AttachOpen};
+use mayfly_proto::flow::{INPUTS, OUTPUTS, PerStream};
+use mayfly_proto::membership::Member;
+use mayfly_proto::types::event::Event as Kind;
+use mayfly_proto::types::{Ack, Chunk, Empty, Event, RunResult};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::node::Node;
+use crate::sandbox::Sandbox;
+use crate::sandbox::spool::Spool;
+
+type Events = mpsc::Sender<Result<Event, Status>>;
+
+pub struct Service {
+    pub node: Arc<Node>,
+    pub member: Arc<Member>,
+}
+
+impl Service {
+    async fn open(&self, open: AttachOpen) -> Result<(Arc<Sandbox>, Arc<Spool>), Status> {
+        let sandbox = self.node.find(&open.attempt.unwrap_or_default()).await;
+        let sandbox =
+            sandbox.ok_or_else(|| Status::aborted("the worker does not hold this sandbox"))?;
+        let spool = sandbox.command(open.command_id.parse()?, open.command)?;
+        Ok((sandbox, spool))
+    }
+}
+
+#[tonic::async_trait]
+impl Worker for Service {
+    type AttachStream = ReceiverStream<Result<Event, Status>>;
+
+    async fn attach(
+        &self,
+        request: Request<Streaming<AttachFrame>>,
+    ) -> Result<Response<Self::AttachStream>, Status> {
+        self.member.require_scheduler(&request)?;
+        let mut frames = request.into_inner();
+        let Some(AttachFrame { frame: Some(Frame::Open(open)) }) = frames.message().await? else {
+            return Err(Status::invalid_argument("the first frame must be `open`"));
+        };
+        let from = open.from.unwrap_or_default().into();
+        let (sandbox, spool) = self.open(open).await?;
+        let (events, stream) = mpsc::channel(4);
+        let node = Arc::clone(&self.node);
+        tokio::spawn(async move {
+            let relayed = async {
+                tokio::try_join!(
+                    listen(frames, &sandbox, &spool),
+                    tell(&node, &sandbox, &spool, from, &events)
+                )
+            };
+            tokio::select! {
+                biased;
+                relayed = relayed => if let Err(status) = relayed {
+                    drop(events.send(Err(status)).await);
+                },
+                () = events.closed() => {}
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn cancel(&self, request: Request<AttachOpen>) -> Result<Response<Empty>, Status> {
+        self.member.require_scheduler(&request)?;
+        self.open(request.into_inner()).await?.1.cancel.cancel();
+        Ok(Response::new(Empty {}))
+    }
+}
+
+async fn listen(
+    mut frames: Streaming<AttachFrame>,
+    sandbox: &Sandbox,
+    spool: &Spool,
+) -> Result<(), Status> {
+    while let Some(AttachFrame { frame }) = frames.message().await? {
+        match frame {
+            Some(Frame::Input(chunk)) => spool.feed(chunk).await?,
+            Some(Frame::Release(_)) => {
+                sandbox.release(spool);
+                break;
+            }
+            _ => return Err(Status::invalid_argument("only the first frame may be `open`")),
+        }
+    }
+    Ok(())
+}
+
+async fn tell(
+    node: &Node,
+    sandbox: &Sandbox,
+    spool: &Spool,
+    mut told: PerStream<u64>,
+    events: &Events,
+) -> Result<(), Status> {
+    let send = async |event| {
+        events.send(Ok(Event { event: Some(event) })).await.map_err(|_| Status::cancelled(""))
+    };
+    let mut watcher = spool.progress.subscribe();
+    loop {
+        let progress = watcher.borrow_and_update().clone();
+        if progress.released {
+            return Err(Status::data_loss("the output has been delivered, and deleted"));
+        }
+        let before = told;
+        for stream in INPUTS.into_iter().filter(|&stream| before[stream] < progress.offsets[stream])
+        {
+            told[stream] = progress.offsets[stream];
+            send(Kind::InputAck(Ack { stream: stream.into(), offset: told[stream] })).await?;
+        }
+        for stream in
+            OUTPUTS.into_iter().filter(|&stream| before[stream] < progress.offsets[stream])
+        {
+            let data = spool.read(stream, told[stream], progress.offsets[stream]);
+            let data = data.map_err(|error| {
+                Status::data_loss(format!("the worker can't read the output: {error}"))
+            })?;
+            let chunk = Chunk::new(stream, told[stream], data);
+            told[stream] = chunk.next_offset();
+            send(Kind::Output(chunk)).await?;
+        }
+        if told != before {
+            continue;
+        }
+        if progress.exit.is_some() {
+            let warm = sandbox.state.borrow().warm;
+            let result = RunResult {
+                id: sandbox.attempt.sandbox_id.clone(),
+                exit: progress.exit,
+                isolation: node.info.isolation,
+                kernel: node.info.kernel.clone(),
+                start_us: progress.start_us,
+                warm,
+                ..RunResult::default()
+            };
+            return send(Kind::Result(result)).await;
+        }
+        drop(watcher.changed().await);
+    }
+}

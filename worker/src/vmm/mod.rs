@@ -1,0 +1,69 @@
+//! The two VMMs, behind one trait.
+
+mod ending;
+mod firecracker;
+mod qemu;
+
+use anyhow::{Result, bail};
+use mayfly_proto::types::{Isolation, Spec};
+use tokio::net::UnixStream;
+
+use crate::host;
+use crate::jail::{FILES, Jail, Program};
+use crate::snapshot::Snapshot;
+
+/// The names under which a VMM finds its files. A snapshot records them, so every jail has the same.
+pub mod file {
+    pub const KERNEL: &str = "kernel";
+    pub const INITRAMFS: &str = "initramfs";
+    pub const TEMPLATE: &str = "template";
+    pub const DISK: &str = "disk";
+    pub const MEMORY: &str = "memory";
+    pub const STATE: &str = "state";
+}
+
+const AGENT_SOCKET: &str = "agent";
+const CONTROL_SOCKET: &str = "control";
+const DISK_BYTES_PER_SECOND: u64 = 512 << 20;
+
+/// A panic ends the VMM. Huge pages would have a clone copy 2 MiB for each page that it touches.
+const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 oops=panic transparent_hugepage=madvise \
+    cryptomgr.notests no_timer_check i8042.noaux i8042.nomux i8042.dumbkbd";
+
+#[tonic::async_trait]
+pub trait Driver: Send + Sync {
+    fn isolation(&self) -> Isolation;
+    fn version(&self) -> &str;
+    fn program(&self) -> Program;
+    /// The most host memory that a guest of this size can rightly take.
+    fn memory_limit_mib(&self, spec: &Spec) -> u64;
+
+    /// Does in a new jail whatever is the same for every VM.
+    async fn get_ahead(&self, jail: &Jail) -> Result<()>;
+    async fn boot(&self, jail: &Jail, spec: &Spec) -> Result<()>;
+    /// Stops the guest for good, and fills in the snapshot's memory and state.
+    async fn save(&self, jail: &Jail, snapshot: &Snapshot) -> Result<()>;
+    async fn restore(&self, jail: &Jail, spec: &Spec, snapshot: &Snapshot) -> Result<()>;
+    /// Opens a byte stream to the agent. It may fail while the guest is still booting.
+    async fn dial(&self, jail: &Jail) -> Result<UnixStream>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Emulation {
+    Never,
+    Always,
+}
+
+pub fn choose(emulation: Emulation) -> Result<Box<dyn Driver>> {
+    Ok(match (emulation, host::kvm_problem()) {
+        (Emulation::Always, _) => Box::new(qemu::Qemu::find()?),
+        (_, None) => Box::new(firecracker::Firecracker::find()?),
+        (Emulation::Never, Some(problem)) => bail!(
+            "KVM is not usable, since {problem}; --emulate runs VMs without it, and with no security boundary"
+        ),
+    })
+}
+
+fn in_jail(file: &str) -> String {
+    format!("/{FILES}/{file}")
+}

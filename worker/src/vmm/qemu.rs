@@ -1,0 +1,234 @@
+//! QEMU's emulated `microvm`, for machines with no usable KVM.
+
+use std::collections::VecDeque;
+use std::fs::{self, File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use mayfly_proto::types::{Isolation, Spec};
+use rustix::fs::{MemfdFlags, SealFlags};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Mutex;
+
+use super::{
+    AGENT_SOCKET, CONTROL_SOCKET, DISK_BYTES_PER_SECOND, Driver, KERNEL_ARGS, file, in_jail,
+};
+use crate::folder::path_of;
+use crate::jail::{Jail, Program, SOCKETS};
+use crate::snapshot::{Snapshot, sparse};
+use crate::{blocking, host};
+
+const MIGRATION_SOCKET: &str = "migration";
+const SEALED_SNAPSHOTS_KEPT: usize = 4;
+
+pub struct Qemu {
+    program: PathBuf,
+    version: String,
+    /// By snapshot key, the most recently used last.
+    sealed: Mutex<VecDeque<(String, File)>>,
+}
+
+impl Qemu {
+    pub fn find() -> Result<Self> {
+        let program = host::require_program("qemu-system-x86_64")?;
+        ensure!(
+            program.starts_with("/usr"),
+            "{} must be under /usr to run in a jail",
+            program.display()
+        );
+        Ok(Self { version: host::version_of(&program)?, program, sealed: Mutex::default() })
+    }
+
+    /// QEMU opens guest memory for writing even to map it privately. A sealed copy allows that
+    /// open, and still lets no VMM change what the other clones see.
+    async fn sealed_memory(&self, snapshot: &Snapshot) -> Result<File> {
+        let mut sealed = self.sealed.lock().await;
+        let known = sealed.iter().position(|(key, _)| *key == snapshot.key);
+        let memory = match known.and_then(|place| sealed.remove(place)) {
+            Some((_, memory)) => memory,
+            None => {
+                let source = snapshot.memory.try_clone()?;
+                blocking(move || {
+                    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+                    let copy = File::from(rustix::fs::memfd_create("snapshot", flags)?);
+                    sparse::copy(&source, &copy)?;
+                    let seals =
+                        SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
+                    rustix::fs::fcntl_add_seals(&copy, seals)?;
+                    Ok(copy)
+                })
+                .await?
+            }
+        };
+        sealed.push_back((snapshot.key.clone(), memory.try_clone()?));
+        if sealed.len() > SEALED_SNAPSHOTS_KEPT {
+            sealed.pop_front();
+        }
+        Ok(memory)
+    }
+}
+
+fn machine(spec: &Spec, memory: &str) -> Vec<String> {
+    let Spec { cpus, memory_mib, .. } = spec;
+    let (template, disk) = (in_jail(file::TEMPLATE), in_jail(file::DISK));
+    // Five-level paging and `rep movsb` are both slow to emulate.
+    let args = format!(
+        "-nodefaults -no-user-config -display none -no-reboot -serial stdio
+         -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
+         -accel tcg,tb-size=128 -cpu max,-la57,-erms,-fsrm -smp {cpus} -m {memory_mib}
+         -machine microvm,memory-backend=ram,rtc=on
+         -global virtio-mmio.force-legacy=false
+         -object memory-backend-file,id=ram,size={memory_mib}M,{memory}
+         -drive if=none,id=template,format=raw,file={template},file.locking=off,readonly=on
+         -drive if=none,id=disk,format=raw,file={disk},file.locking=off,cache=unsafe,bps={DISK_BYTES_PER_SECOND}
+         -device virtio-blk-device,drive=template -device virtio-blk-device,drive=disk
+         -chardev socket,id=agent,path=/{SOCKETS}/{AGENT_SOCKET},server=on,wait=off
+         -device virtio-serial-device,max_ports=2 -device virtserialport,chardev=agent
+         -qmp unix:/{SOCKETS}/{CONTROL_SOCKET},server=on,wait=off"
+    );
+    args.split_whitespace().map(Into::into).collect()
+}
+
+#[tonic::async_trait]
+impl Driver for Qemu {
+    fn isolation(&self) -> Isolation {
+        Isolation::Emulated
+    }
+
+    fn version(&self) -> &str {
+        &self.version
+    }
+
+    fn program(&self) -> Program {
+        Program::Qemu(self.program.clone())
+    }
+
+    /// The first clone to write to an empty page also pays for that page of the sealed copy.
+    fn memory_limit_mib(&self, spec: &Spec) -> u64 {
+        2 * spec.memory_mib + 384
+    }
+
+    /// QEMU must know its machine before it starts.
+    async fn get_ahead(&self, _: &Jail) -> Result<()> {
+        Ok(())
+    }
+
+    async fn boot(&self, jail: &Jail, spec: &Spec) -> Result<()> {
+        let mut args = machine(spec, &format!("mem-path={},share=on", in_jail(file::MEMORY)));
+        // Calibrating the clock fails on a busy host, so the guest is told its rate.
+        let tsc_khz = blocking(|| Ok(tsc_khz())).await?;
+        let kernel_args = format!(
+            "{KERNEL_ARGS} reboot=t tsc=reliable tsc_early_khz={tsc_khz} MAYFLY_CHANNEL=serial"
+        );
+        args.extend([
+            "-kernel".into(),
+            in_jail(file::KERNEL),
+            "-initrd".into(),
+            in_jail(file::INITRAMFS),
+        ]);
+        args.extend(["-append".into(), kernel_args]);
+        jail.start(args, None).await
+    }
+
+    async fn save(&self, jail: &Jail, snapshot: &Snapshot) -> Result<()> {
+        let path = jail.socket_path(MIGRATION_SOCKET);
+        let listener = UnixListener::bind(&path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o666))?;
+        let mut monitor = Monitor::migrate(jail, "migrate").await?;
+        let mut state = Vec::new();
+        listener.accept().await?.0.read_to_end(&mut state).await?;
+        monitor.migrated().await?;
+        Ok((&snapshot.state).write_all(&state)?)
+    }
+
+    async fn restore(&self, jail: &Jail, spec: &Spec, snapshot: &Snapshot) -> Result<()> {
+        let mut args = machine(spec, "mem-path=/proc/self/fd/0,share=off");
+        args.extend(["-incoming".into(), "defer".into()]);
+        jail.start(args, Some(self.sealed_memory(snapshot).await?)).await?;
+        let mut monitor = Monitor::migrate(jail, "migrate-incoming").await?;
+        let mut migration = jail.connect(MIGRATION_SOCKET).await;
+        migration.write_all(&fs::read(path_of(&snapshot.state))?).await?;
+        migration.shutdown().await?;
+        monitor.migrated().await
+    }
+
+    async fn dial(&self, jail: &Jail) -> Result<UnixStream> {
+        Ok(jail.connect(AGENT_SOCKET).await)
+    }
+}
+
+/// An emulated guest reads the host's time-stamp counter.
+fn tsc_khz() -> u128 {
+    let sample = || {
+        let tries = (0..16).map(|_| {
+            // SAFETY: every x86_64 CPU has this instruction.
+            let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
+            let (before, time) = (ticks(), std::time::Instant::now());
+            (ticks() - before, before, time)
+        });
+        // The tightest pair is one that was not interrupted.
+        tries.min().map(|(_, ticks, time)| (ticks, time)).expect("there were tries")
+    };
+    let (first_ticks, first_time) = sample();
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    let (ticks, time) = sample();
+    u128::from(ticks - first_ticks) * 1_000_000 / (time - first_time).as_nanos()
+}
+
+/// QEMU's control socket, which speaks lines of JSON.
+struct Monitor {
+    stream: BufReader<UnixStream>,
+    migration_done: bool,
+}
+
+impl Monitor {
+    /// Starts to move all of a VM but its memory through the migration socket.
+    async fn migrate(jail: &Jail, direction: &str) -> Result<Self> {
+        let stream = BufReader::new(jail.connect(CONTROL_SOCKET).await);
+        let mut monitor = Self { stream, migration_done: false };
+        monitor.execute("qmp_capabilities", json!({})).await?;
+        let capabilities =
+            ["x-ignore-shared", "events"].map(|name| json!({"capability": name, "state": true}));
+        monitor.execute("migrate-set-capabilities", json!({"capabilities": capabilities})).await?;
+        monitor
+            .execute(direction, json!({"uri": format!("unix:/{SOCKETS}/{MIGRATION_SOCKET}")}))
+            .await?;
+        Ok(monitor)
+    }
+
+    async fn execute(&mut self, command: &str, arguments: Value) -> Result<()> {
+        let request = json!({"execute": command, "arguments": arguments}).to_string();
+        self.stream.write_all(request.as_bytes()).await?;
+        while self
+            .read()
+            .await
+            .with_context(|| format!("QEMU failed at {command}"))?
+            .get("return")
+            .is_none()
+        {}
+        Ok(())
+    }
+
+    async fn migrated(&mut self) -> Result<()> {
+        while !self.migration_done {
+            self.read().await?;
+        }
+        Ok(())
+    }
+
+    async fn read(&mut self) -> Result<Value> {
+        let mut line = String::new();
+        ensure!(self.stream.read_line(&mut line).await? > 0, "QEMU hung up");
+        let message: Value = serde_json::from_str(&line)?;
+        let status = &message["data"]["status"];
+        if message.get("error").is_some() || status == "failed" {
+            bail!("QEMU said {message}");
+        }
+        self.migration_done |= status == "completed";
+        Ok(message)
+    }
+}
