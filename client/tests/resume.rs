@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use mayfly_client::{Client, Config, Error, Event, Input, Run};
+use ::mayfly_client::{Client, Config, Error, Event, Input, Run};
 use mayfly_proto::flow::MAX_CHUNK;
 use mayfly_proto::public::mayfly_server::{Mayfly, MayflyServer};
 use mayfly_proto::public::open::Target;

@@ -38,6 +38,11 @@ pub struct Line {
     pub from_guest: Streaming<GuestFrame>,
 }
 
+/// A whole status spells out its causes several times over.
+fn briefly(status: tonic::Status) -> anyhow::Error {
+    anyhow::anyhow!("{}", status.message())
+}
+
 impl Agent {
     /// Tries until the agent answers, so the caller sets a deadline.
     pub async fn connect(driver: &dyn Driver, jail: &Jail) -> Result<Self> {
@@ -76,7 +81,7 @@ impl Agent {
     }
 
     pub async fn settle(&self) -> Result<()> {
-        self.client.clone().settle(Empty {}).await?;
+        self.client.clone().settle(Empty {}).await.map_err(briefly)?;
         Ok(())
     }
 
@@ -87,13 +92,24 @@ impl Agent {
             hostname: hostname.into(),
             profile: profile.into(),
         };
-        self.client.clone().prepare(identity).await.context("the agent can't prepare the VM")?;
+        self.client
+            .clone()
+            .prepare(identity)
+            .await
+            .map_err(briefly)
+            .context("the agent can't prepare the VM")?;
         Ok(())
     }
 
     async fn open_line(&self) -> Result<Line> {
         let (to_guest, frames) = mpsc::channel(8);
-        let from_guest = self.client.clone().run(ReceiverStream::new(frames)).await?.into_inner();
+        let from_guest = self
+            .client
+            .clone()
+            .run(ReceiverStream::new(frames))
+            .await
+            .map_err(briefly)?
+            .into_inner();
         Ok(Line { to_guest, from_guest })
     }
 
@@ -126,7 +142,8 @@ impl Agent {
         let mut line = self.start(Start { id, command, ..Start::default() }).await?;
         let mut first_output = None;
         loop {
-            let frame = line.from_guest.message().await?.context("the agent hung up")?;
+            let frame =
+                line.from_guest.message().await.map_err(briefly)?.context("the agent hung up")?;
             first_output = first_output.or((!frame.output.is_empty()).then(Instant::now));
             if let Some(exit) = frame.exit {
                 line.to_guest.send(HostFrame { frame: Some(Frame::Release(Empty {})) }).await?;

@@ -136,7 +136,8 @@ impl Factory {
             Ok(agent)
         });
         let launched = launched.await.context("can't restore a VM");
-        if launched.is_err() {
+        // A snapshot has no checksum, so one that does not start is taken for damaged.
+        if launched.is_err() && (jail.is_alive() || !jail.ended().await.came_from_outside()) {
             let key = snapshot.key.clone();
             drop(snapshot);
             let _in_use = self.snapshots.discard(&key);
@@ -239,6 +240,8 @@ pub async fn while_alive<T>(
         },
     };
     let Some(ending) = ending else { return Err(error) };
-    tracing::warn!("a VM failed to start, and its console ended with {:?}", ending.console);
+    if !ending.console.is_empty() {
+        tracing::warn!("a VM failed to start, and its console ended with {:?}", ending.console);
+    }
     Err(error.context(ending.to_string()))
 }

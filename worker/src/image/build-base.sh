@@ -16,7 +16,7 @@ die() {
 # tmpfs, so however the build ends, no file, mount or process outlasts it.
 build() {
     local root=/tmp/root keyring=$1
-    local packages=bash,ca-certificates,curl,git,netbase,procps,sudo
+    local packages=bash,ca-certificates,curl,git,mount,netbase,procps,sudo
     packages+=,python3,python-is-python3,python3-pip,python3-venv
     mount -t tmpfs -o mode=1777 tmpfs /tmp
 

@@ -22,16 +22,19 @@ impl Ending {
         if self.signal == Some(libc::SIGSYS) || self.code == Some(FIRECRACKER_BAD_SYSCALL) {
             return crashed("the VMM hit its seccomp filter");
         }
-        let from_outside = match (self.code, self.signal) {
+        if self.came_from_outside() {
+            return Exit::because(Outcome::InfraError, format!("the host ended the VM: {self}"));
+        }
+        crashed(&self.to_string())
+    }
+
+    pub fn came_from_outside(&self) -> bool {
+        match (self.code, self.signal) {
             (None, None) | (Some(FIRECRACKER_SIGBUS | FIRECRACKER_SIGHUP), _) => true,
             (_, Some(signal)) => HOST_SIGNALS.contains(&signal),
             // QEMU turns a signal into a clean exit.
             _ => self.complaint.contains("terminating on signal"),
-        };
-        if from_outside {
-            return Exit::because(Outcome::InfraError, format!("the host ended the VM: {self}"));
         }
-        crashed(&self.to_string())
     }
 }
 

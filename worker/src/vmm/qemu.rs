@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::fs::{self, File, Permissions};
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_proto::types::{Isolation, Spec};
@@ -28,8 +29,9 @@ const SEALED_SNAPSHOTS_KEPT: usize = 4;
 pub struct Qemu {
     program: PathBuf,
     version: String,
-    /// By snapshot key, the most recently used last.
-    sealed: Mutex<VecDeque<(String, File)>>,
+    /// By the original's inode and time of writing, since a key that is baked again has other
+    /// contents. The most recently used is last.
+    sealed: Mutex<VecDeque<((u64, SystemTime), File)>>,
 }
 
 impl Qemu {
@@ -47,7 +49,9 @@ impl Qemu {
     /// open, and still lets no VMM change what the other clones see.
     async fn sealed_memory(&self, snapshot: &Snapshot) -> Result<File> {
         let mut sealed = self.sealed.lock().await;
-        let known = sealed.iter().position(|(key, _)| *key == snapshot.key);
+        let original = snapshot.memory.metadata()?;
+        let original = (original.ino(), original.modified()?);
+        let known = sealed.iter().position(|(known, _)| *known == original);
         let memory = match known.and_then(|place| sealed.remove(place)) {
             Some((_, memory)) => memory,
             None => {
@@ -64,7 +68,7 @@ impl Qemu {
                 .await?
             }
         };
-        sealed.push_back((snapshot.key.clone(), memory.try_clone()?));
+        sealed.push_back((original, memory.try_clone()?));
         if sealed.len() > SEALED_SNAPSHOTS_KEPT {
             sealed.pop_front();
         }
@@ -167,14 +171,14 @@ fn tsc_khz() -> u128 {
         let tries = (0..16).map(|_| {
             // SAFETY: every x86_64 CPU has this instruction.
             let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
-            let (before, time) = (ticks(), std::time::Instant::now());
+            let (before, time) = (ticks(), Instant::now());
             (ticks() - before, before, time)
         });
         // The tightest pair is one that was not interrupted.
         tries.min().map(|(_, ticks, time)| (ticks, time)).expect("there were tries")
     };
     let (first_ticks, first_time) = sample();
-    std::thread::sleep(std::time::Duration::from_millis(50));
+    std::thread::sleep(Duration::from_millis(50));
     let (ticks, time) = sample();
     u128::from(ticks - first_ticks) * 1_000_000 / (time - first_time).as_nanos()
 }

@@ -64,9 +64,11 @@ fn a_sandbox_lives_on_when_the_scheduler_is_killed() {
 /// Jails, cgroups, processes and mounts. Demand may grow the pool, so its VMs are left out.
 fn census(fleet: &Fleet, host: &Footprint) -> [usize; 4] {
     let warm = usize::try_from(fleet.warm_vms(|_| true)).unwrap();
-    let counts =
-        [host.jails().len(), host.cgroup_count(), host.processes().len(), host.mount_count()];
-    counts.map(|count| count.saturating_sub(warm))
+    // Each has a keeper and a VMM.
+    let processes = host.processes().len().saturating_sub(2 * warm);
+    let [jails, cgroups] =
+        [host.jails().len(), host.cgroup_count()].map(|count| count.saturating_sub(warm));
+    [jails, cgroups, processes, host.mount_count()]
 }
 
 fn census_at_rest(fleet: &Fleet, host: &Footprint) -> [usize; 4] {

@@ -14,14 +14,13 @@ pub use host::{Footprint, is_alive};
 /// The only size beside the default, since each size costs a snapshot.
 pub const SMALL: &str = "--cpus 2 --memory 256M --disk 64M";
 
-/// Long enough to bake a snapshot under nested emulation, on a busy machine.
-const DEADLINE: Duration = Duration::from_secs(400);
-
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    // Long enough to bake a snapshot on a busy machine, which for Firecracker may be emulated too.
+    let deadline = Duration::from_secs(if isolation() == "emulated" { 90 } else { 400 });
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < DEADLINE, "gave up waiting until {what}");
+        assert!(start.elapsed() < deadline, "gave up waiting until {what}");
         sleep((start.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(500)));
     }
 }
