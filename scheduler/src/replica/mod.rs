@@ -122,7 +122,7 @@ pub struct Replica<I: Io> {
     leader: Option<Leader>,
     standing: Standing,
     /// The index and term of the last entry that was applied.
-    applied: (u64, u64),
+    pub applied: (u64, u64),
     /// For each write that is not yet synced: its number, the last `Ready` that waits for it, and
     /// the messages that do.
     unsynced: VecDeque<(u64, u64, Vec<Message>)>,
@@ -242,6 +242,13 @@ impl<I: Io> Replica<I> {
             self.raft.on_persist_ready(ready);
             messages.into_iter().for_each(|message| self.io.send(message));
         }
+        self.report_applied();
+    }
+
+    /// A snapshot is in force before it is synced, and raft-rs must not hear of it until then.
+    fn report_applied(&mut self) {
+        let log = &self.raft.raft.raft_log;
+        self.raft.advance_apply_to(self.applied.0.min(log.persisted).max(log.applied));
     }
 
     /// The log since the checkpoint before this one stays, for followers that are a little behind.
@@ -343,7 +350,7 @@ impl<I: Io> Replica<I> {
         for entry in committed {
             self.apply(entry, clock)?;
         }
-        self.raft.advance_apply_to(self.applied.0);
+        self.report_applied();
         self.requests.reach_index(self.applied.0);
         Ok(())
     }

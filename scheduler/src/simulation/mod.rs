@@ -1,1 +1,177 @@
+//! The real replica and state machine, in a world that one seed decides entirely.
+//!
+//! For a while, replicas and workers crash, stall and lose unsynced writes, the network splits,
+//! drops, repeats and reorders, clocks jump, and members come and go. Then the faults stop, and all
+//! that was acknowledged must finish.
+//!
+//! `MAYFLY_SEEDS=A..B` picks the seeds.
 
+mod checks;
+mod clients;
+mod faults;
+mod node;
+mod worker;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use self::checks::Ledger;
+use self::clients::Clients;
+use self::node::{Node, Packet};
+use self::worker::Worker;
+
+const STEP_MS: u64 = 5;
+const FAULTY_MS: u64 = 10_000;
+const RECOVERY_MS: u64 = 120_000;
+
+/// A promise that the world can be made to break, to show that the checks would notice.
+#[derive(Clone, Copy, PartialEq)]
+enum Sabotage {
+    SyncsLie,
+    WorkersHideTheirReboots,
+}
+
+/// What the nodes, workers and clients all act on.
+struct World {
+    rng: StdRng,
+    now: u64,
+    sabotage: Option<Sabotage>,
+    /// By time of arrival and a tie-breaker: the sender, the receiver and the packet.
+    in_flight: BTreeMap<(u64, u64), (u64, u64, Packet)>,
+    /// Pairs of Raft ids between which nothing passes, in that direction.
+    cuts: BTreeSet<(u64, u64)>,
+    /// The chance of each mishap to a packet, a sync or a task.
+    mischief: f64,
+    ledger: Ledger,
+}
+
+impl World {
+    fn is_faulty(&self) -> bool {
+        self.now < FAULTY_MS
+    }
+
+    fn misfortune(&mut self) -> bool {
+        self.is_faulty() && self.rng.random_bool(self.mischief)
+    }
+
+    /// Usually short, and now and then longer than an election.
+    fn delay(&mut self) -> u64 {
+        let longest = if self.misfortune() { 700 } else { 8 };
+        self.rng.random_range(0..longest)
+    }
+
+    fn post(&mut self, from: u64, to: u64, packet: Packet) {
+        let key = (self.now + self.delay(), self.rng.random());
+        self.in_flight.insert(key, (from, to, packet));
+    }
+}
+
+struct Simulation {
+    world: World,
+    nodes: BTreeMap<u64, Node>,
+    workers: Vec<Worker>,
+    clients: Clients,
+}
+
+impl Simulation {
+    fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let (replicas, workers) =
+            ([1, 3, 3, 3, 5][rng.random_range(..5usize)], rng.random_range(1..=4));
+        let mischief = [0.0, 0.005, 0.02, 0.08][rng.random_range(..4usize)];
+        let (in_flight, cuts, ledger) = Default::default();
+        let mut world = World { rng, now: 0, sabotage, in_flight, cuts, mischief, ledger };
+        let workers: Vec<_> = (0..workers).map(|number| Worker::new(number, &mut world)).collect();
+        let clients = Clients::new(replicas, &workers);
+        Self { nodes: [(1, Node::founder(&mut world))].into(), world, workers, clients }
+    }
+
+    fn step(&mut self) {
+        let Self { world, nodes, workers, clients } = self;
+        world.now += STEP_MS;
+        faults::inject(world, nodes, workers);
+        // Twice, so that a quick network can carry a message and its answer within one step.
+        for _ in 0..2 {
+            while let Some(due) =
+                world.in_flight.first_entry().filter(|first| first.key().0 <= world.now)
+            {
+                let (from, to, packet) = due.remove();
+                node::deliver(world, nodes, from, to, packet);
+            }
+            nodes.values_mut().for_each(|node| node.run(world));
+        }
+        workers.iter_mut().for_each(|worker| worker.run(world, nodes));
+        clients.run(world, nodes);
+    }
+
+    /// Panics at the first broken promise.
+    fn run(mut self) -> Ledger {
+        while self.world.is_faulty() || !self.is_at_rest() {
+            assert!(
+                self.world.now < FAULTY_MS + RECOVERY_MS,
+                "no progress after the faults stopped"
+            );
+            self.step();
+        }
+        for node in self.nodes.values().filter(|node| self.clients.keeps(node.id)) {
+            self.world.ledger.check_results(node);
+        }
+        self.world.ledger
+    }
+
+    fn is_at_rest(&self) -> bool {
+        let mut members = self.nodes.values().filter(|node| self.clients.keeps(node.id));
+        self.clients.are_done()
+            && self.workers.iter().all(Worker::is_empty)
+            && members.all(|node| node.is_at_rest(&self.world))
+    }
+}
+
+fn fails(seed: u64, sabotage: Option<Sabotage>) -> bool {
+    catch_unwind(AssertUnwindSafe(|| Simulation::new(seed, sabotage).run())).is_err()
+}
+
+#[test]
+fn every_promise_holds_under_faults() {
+    let seeds = std::env::var("MAYFLY_SEEDS").unwrap_or("0..300".into());
+    let (first, end) = seeds.split_once("..").expect("MAYFLY_SEEDS is written A..B");
+    let seeds = first.parse().unwrap()..end.parse().unwrap();
+    let failed: Vec<u64> = seeds.filter(|&seed| fails(seed, None)).take(10).collect();
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+}
+
+#[test]
+fn a_seed_decides_the_whole_run() {
+    assert_eq!(Simulation::new(7, None).run().states, Simulation::new(7, None).run().states);
+}
+
+#[test]
+fn the_faults_reach_the_paths_that_they_are_for() {
+    let seen: BTreeSet<_> =
+        (0..30).flat_map(|seed| Simulation::new(seed, None).run().milestones).collect();
+    let wanted = [
+        "a lost write",
+        "a member left",
+        "a retry",
+        "a snapshot",
+        "a stale attempt",
+        "an infra_error",
+    ];
+    assert_eq!(Vec::from_iter(seen), wanted);
+}
+
+#[test]
+fn a_sync_that_lies_is_caught() {
+    assert!((0..100).any(|seed| !fails(seed, None) && fails(seed, Some(Sabotage::SyncsLie))));
+}
+
+#[test]
+fn a_second_run_is_caught() {
+    assert!(
+        (0..100)
+            .any(|seed| !fails(seed, None) && fails(seed, Some(Sabotage::WorkersHideTheirReboots)))
+    );
+}

@@ -1,0 +1,129 @@
+//! The promises.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use mayfly_proto::limits::MAX_ATTEMPTS;
+use mayfly_proto::public::TaskResult;
+use mayfly_proto::types::Outcome;
+use prost::Message;
+
+use super::clients::QUOTA_VMS;
+use super::node::Node;
+use crate::format::Finished;
+use crate::format::command::Op;
+use crate::frame;
+use crate::state::{Index, State};
+
+/// What an observer outside the fleet has seen.
+#[derive(Default)]
+pub struct Ledger {
+    /// A digest of the state after each entry.
+    pub states: BTreeMap<u64, [u8; 32]>,
+    /// Things that a good set of runs makes happen.
+    pub milestones: BTreeSet<&'static str>,
+    acknowledged: BTreeSet<String>,
+    runs: BTreeMap<String, u32>,
+    archive: Option<blake3::Hash>,
+}
+
+impl Ledger {
+    pub fn note_acknowledged(&mut self, op: &Op) {
+        match op {
+            Op::Submit(submit) => drop(self.acknowledged.insert(submit.id.clone())),
+            Op::AddTasks(add) => {
+                let indexes = (add.first..).take(add.run.as_ref().unwrap().shapes.len());
+                self.acknowledged.extend(indexes.map(|index| format!("{}/{index}", add.batch)));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn note_run(&mut self, id: &str) {
+        let runs = self.runs.entry(id.into()).or_default();
+        *runs += 1;
+        let most =
+            if id.starts_with("talkative") || id.starts_with("sandbox") { 1 } else { MAX_ATTEMPTS };
+        assert!(*runs <= most, "{id} has run {runs} times");
+        if *runs > 1 {
+            self.milestones.insert("a retry");
+        }
+    }
+
+    pub fn check_state(&mut self, index: u64, state: &State) {
+        let digest = *blake3::hash(&state.records.encode_to_vec()).as_bytes();
+        if let Some(known) = self.states.insert(index, digest) {
+            return assert!(known == digest, "replicas differ after entry {index}");
+        }
+        assert_eq!(
+            state.index,
+            Index::of(&state.records),
+            "the index has drifted from the records"
+        );
+        for (&number, worker) in &state.records.workers {
+            let capacity = worker.info.as_ref().and_then(|info| info.capacity).unwrap_or_default();
+            assert!(
+                state.index.loads[number as usize].used.fits_in(capacity),
+                "{} is over its capacity",
+                worker.name
+            );
+        }
+        assert!(
+            state.index.accounts.get("two").is_none_or(|account| account.vms <= QUOTA_VMS),
+            "a tenant is over its quota"
+        );
+        if !state.records.revoked_schedulers.is_empty() {
+            self.milestones.insert("a member left");
+        }
+    }
+
+    /// Each acknowledged task has exactly one result, which is its own, and is the same everywhere.
+    pub fn check_results(&mut self, node: &Node) {
+        let (state, machine) = (node.replica.as_ref().unwrap().state.read(), node.wire.0.borrow());
+        let mut hasher = blake3::Hasher::new();
+        let mut payloads = |file: u64| {
+            let mut bytes = Bytes::from(machine.archive.get(&file).cloned().unwrap_or_default());
+            assert_eq!(
+                bytes.len() as u64,
+                state.file_length(file),
+                "an archive file has the wrong length"
+            );
+            hasher.update(&bytes);
+            Vec::from_iter(std::iter::from_fn(|| {
+                (!bytes.is_empty()).then(|| frame::split(&mut bytes).unwrap())
+            }))
+        };
+        let mut results = Vec::new();
+        for segment in &state.records.history {
+            let finished = payloads(segment.file)
+                .into_iter()
+                .map(|payload| Finished::decode(payload).unwrap());
+            results.extend(finished.map(|one| (one.result.unwrap(), one.outputs)));
+        }
+        for batch in state.records.batches.values() {
+            let finished = payloads(batch.results_file)
+                .into_iter()
+                .flat_map(|payload| frame::messages::<TaskResult>(payload).unwrap());
+            results.extend(finished.map(|one| (one.result.unwrap(), one.outputs)));
+        }
+        assert!(
+            *self.archive.get_or_insert(hasher.finalize()) == hasher.finalize(),
+            "replicas hold different results"
+        );
+
+        let mut ids = BTreeSet::new();
+        for (result, outputs) in results {
+            match result.exit.unwrap().outcome() {
+                Outcome::Exited => assert_eq!(outputs.unwrap().stdout.unwrap().data, result.id),
+                Outcome::InfraError => drop(self.milestones.insert("an infra_error")),
+                outcome => assert_eq!(outcome, Outcome::Cancelled),
+            }
+            assert!(
+                result.attempts <= MAX_ATTEMPTS && ids.insert(result.id.clone()),
+                "{} has two results",
+                result.id
+            );
+        }
+        assert_eq!(ids, self.acknowledged, "the results are not those of the acknowledged tasks");
+    }
+}

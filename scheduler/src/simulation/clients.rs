@@ -1,0 +1,268 @@
+//! Callers, who talk to any replica and repeat a request until it is answered.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use mayfly_proto::fleet::{Attempt, JoinRequest};
+use mayfly_proto::public::change::{Change as Kind, SetTenant};
+use mayfly_proto::public::{BatchTask, Change, Quota};
+use mayfly_proto::types::{Command, Inputs, Role, Spec};
+use prost::Message;
+use rand::RngExt;
+use rand::seq::IteratorRandom;
+use tokio::sync::oneshot::{self, error::TryRecvError};
+use tonic::Code;
+
+use super::World;
+use super::node::Node;
+use super::worker::Worker;
+use crate::format::command::Op;
+use crate::format::{AddTasks, Batch, Decide, JoinToken, Run, Single, Stop, Submit};
+use crate::state::Reply;
+
+pub const QUOTA_VMS: u64 = 2;
+const TENANTS: [&str; 2] = ["one", "two"];
+const PATIENCE_MS: u64 = 1500;
+
+enum Step {
+    Write(Op),
+    Read,
+}
+
+struct Call {
+    node: u64,
+    since: u64,
+    /// The last entry that anyone had seen acknowledged when the call began.
+    acknowledged: u64,
+    reply: oneshot::Receiver<Reply>,
+}
+
+/// Steps that one caller takes in order.
+struct Script {
+    steps: VecDeque<Step>,
+    call: Option<Call>,
+}
+
+pub struct Clients {
+    /// The first sets the fleet up, and no other starts before it is through.
+    scripts: Vec<Script>,
+    is_set_up: bool,
+    count: u32,
+    workers: Vec<String>,
+    /// Schedulers' names by Raft id, and those that have been asked to leave.
+    members: BTreeMap<u64, String>,
+    leaving: BTreeSet<u64>,
+    acknowledged: u64,
+}
+
+fn script(ops: impl IntoIterator<Item = Op>) -> Script {
+    Script { steps: ops.into_iter().map(Step::Write).chain([Step::Read]).collect(), call: None }
+}
+
+fn administer(change: Kind) -> Op {
+    Op::Administer(Change { change: Some(change) })
+}
+
+fn join(role: Role, name: String, public_key: bytes::Bytes) -> Op {
+    Op::Join(JoinRequest {
+        secret: role.name().into(),
+        role: role.into(),
+        name,
+        public_key,
+        address: String::new(),
+    })
+}
+
+fn join_scheduler(number: u32) -> Op {
+    join(Role::Scheduler, format!("scheduler-{number}"), number.to_string().into())
+}
+
+fn printing(text: String) -> Option<Command> {
+    Some(Command { argv: vec![text], ..Command::default() })
+}
+
+impl Clients {
+    pub fn new(replicas: u32, workers: &[Worker]) -> Self {
+        let quota = Some(Quota { vms: QUOTA_VMS, ..Quota::default() });
+        let mut ops =
+            vec![administer(Kind::SetTenant(SetTenant { name: "two".into(), weight: 2, quota }))];
+        for role in [Role::Worker, Role::Scheduler] {
+            ops.push(Op::AddJoinToken(JoinToken {
+                digest: role.name().into(),
+                role: role.into(),
+                expires_unix_ms: u64::MAX,
+            }));
+        }
+        ops.extend((2..=replicas).map(join_scheduler));
+        ops.extend(workers.iter().map(|Worker { caller, .. }| {
+            join(Role::Worker, caller.name.to_string(), caller.public_key.clone())
+        }));
+        Self {
+            scripts: vec![script(ops)],
+            is_set_up: false,
+            count: 10,
+            workers: workers.iter().map(|worker| worker.caller.name.to_string()).collect(),
+            members: [(1, "scheduler-1".into())].into(),
+            leaving: BTreeSet::new(),
+            acknowledged: 0,
+        }
+    }
+
+    pub fn are_done(&self) -> bool {
+        self.scripts.is_empty()
+    }
+
+    pub fn keeps(&self, id: u64) -> bool {
+        !self.leaving.contains(&id)
+    }
+
+    pub fn run(&mut self, world: &mut World, nodes: &mut BTreeMap<u64, Node>) {
+        self.is_set_up |= self.scripts.is_empty();
+        if self.is_set_up && world.is_faulty() && world.rng.random_bool(0.05) {
+            let script = self.invent(world, nodes);
+            self.scripts.push(script);
+        }
+        let mut scripts = std::mem::take(&mut self.scripts);
+        scripts.retain_mut(|script| {
+            self.advance(script, world, nodes);
+            !script.steps.is_empty()
+        });
+        self.scripts = scripts;
+    }
+
+    fn advance(&mut self, script: &mut Script, world: &mut World, nodes: &mut BTreeMap<u64, Node>) {
+        let Some(call) = &mut script.call else {
+            let node = nodes.values_mut().choose(&mut world.rng).unwrap();
+            let (id, (sender, reply)) = (node.id, oneshot::channel());
+            match (node.awake(world.now), &script.steps[0]) {
+                (Some(replica), Step::Write(op)) => {
+                    replica.propose(String::new(), op.clone(), sender)
+                }
+                (Some(replica), Step::Read) => replica.barrier(sender),
+                (None, _) => {}
+            }
+            script.call =
+                Some(Call { node: id, since: world.now, acknowledged: self.acknowledged, reply });
+            return;
+        };
+        let is_answered = match call.reply.try_recv() {
+            Err(TryRecvError::Empty) if world.now < call.since + PATIENCE_MS => return,
+            Ok(Err(refusal)) if refusal.code() != Code::Unavailable => {
+                // That is how a task that has already ended is found.
+                assert_eq!(refusal.code(), Code::Aborted, "{refusal}");
+                true
+            }
+            // The reply itself may be lost.
+            answer => matches!(answer, Ok(Ok(_))) && !world.misfortune(),
+        };
+        let call = script.call.take().unwrap();
+        let Some(replica) = nodes[&call.node].replica.as_ref().filter(|_| is_answered) else {
+            return;
+        };
+        let (applied, roster) = (replica.applied.0, replica.state.read().roster());
+        assert!(applied >= call.acknowledged, "a reply came from before an earlier one");
+        self.acknowledged = self.acknowledged.max(applied);
+        if let Some(Step::Write(op)) = script.steps.pop_front() {
+            world.ledger.note_acknowledged(&op);
+        }
+        for member in roster.schedulers {
+            nodes.entry(member.raft_id).or_insert_with(|| Node::new(member.raft_id));
+            self.members.insert(member.raft_id, member.name);
+        }
+    }
+
+    fn invent(&mut self, world: &mut World, nodes: &BTreeMap<u64, Node>) -> Script {
+        self.count += 1;
+        let (rng, tenant) = (&mut world.rng, TENANTS[self.count as usize % 2].to_owned());
+        let mut spec =
+            || Spec { cpus: rng.random_range(1..=2), ..Spec::default() }.resolved().unwrap();
+        let shapes = vec![spec(), spec()];
+        let reason = "the caller has changed its mind".to_owned();
+        match rng.random_range(0..100) {
+            0..70 => {
+                let kind =
+                    ["collected", "silent", "talkative", "sandbox"][rng.random_range(..4usize)];
+                let id = format!("{kind}{}", self.count);
+                let single = Single {
+                    tenant,
+                    spec: shapes.into_iter().next(),
+                    command: printing(id.clone()).filter(|_| kind != "sandbox"),
+                    inputs: (kind == "collected").then(Inputs::default),
+                    priority: rng.random_range(-1..=1),
+                    ..Single::default()
+                };
+                let stop = rng.random_bool(0.15).then(|| Op::Stop(Stop { id: id.clone(), reason }));
+                script(
+                    [Op::Submit(Submit { id, single: Some(single), checked_through: 0 })]
+                        .into_iter()
+                        .chain(stop),
+                )
+            }
+            70..80 => {
+                let (id, runs, length) = (
+                    format!("batch{}", self.count),
+                    rng.random_range(1..4),
+                    rng.random_range(1..8),
+                );
+                let mut ops = vec![Op::CreateBatch(Batch {
+                    id: id.clone(),
+                    tenant,
+                    shapes,
+                    tasks: runs * length,
+                    ..Batch::default()
+                })];
+                ops.extend((0..runs).map(|run| add_tasks(&id, run * length, length)));
+                ops.extend(rng.random_bool(0.2).then(|| Op::CancelBatch(Stop { id, reason })));
+                script(ops)
+            }
+            80..82 => {
+                let worker = self.workers.iter().choose(rng).unwrap();
+                script([administer(Kind::Evict(worker.clone()))])
+            }
+            82 if self.leaving.len() < 2 && self.members.len() > self.leaving.len() => {
+                let staying = self.members.iter().filter(|(id, _)| !self.leaving.contains(id));
+                let (&id, name) = staying.choose(rng).unwrap();
+                self.leaving.insert(id);
+                script([join_scheduler(self.count), administer(Kind::RemoveNode(name.clone()))])
+            }
+            // The gateways of tasks that have shown nothing ask for another try.
+            _ => {
+                let replica = nodes.values().filter_map(|node| node.replica.as_ref()).choose(rng);
+                let singles = replica
+                    .map(|replica| replica.state.read().records.singles.clone())
+                    .unwrap_or_default();
+                let unseen = singles.into_iter().filter(|(id, single)| {
+                    id.starts_with("silent") && single.interrupted.is_some()
+                });
+                script(unseen.map(|(sandbox_id, single)| {
+                    Op::Decide(Decide {
+                        attempt: Some(Attempt {
+                            sandbox_id,
+                            number: single.latest.unwrap().number,
+                        }),
+                        retry: true,
+                    })
+                }))
+            }
+        }
+    }
+}
+
+fn add_tasks(batch: &str, first: u32, count: u32) -> Op {
+    let (mut run, mut tasks) = (Run::default(), Vec::new());
+    for index in first..first + count {
+        let id = format!("{batch}/{index}");
+        run.ids += &id;
+        run.id_ends.push(run.ids.len().try_into().unwrap());
+        run.shapes.push(index % 2);
+        BatchTask { command: printing(id), ..BatchTask::default() }
+            .encode_length_delimited(&mut tasks)
+            .unwrap();
+    }
+    Op::AddTasks(AddTasks {
+        batch: batch.into(),
+        first,
+        run: Some(run),
+        tasks: tasks.into(),
+        blobs: Vec::new(),
+    })
+}
