@@ -10,10 +10,10 @@ use mayfly_proto::public::change::Change as Kind;
 use mayfly_proto::public::open::Target;
 use mayfly_proto::public::{
     Change, CreateSandboxRequest, JoinTokenRequest, NewCommand, NewTask, Node, Sandbox,
-    SandboxRequest,
+    SandboxRequest, SubmitTaskRequest, TaskResult, Tenant,
 };
 use mayfly_proto::saturate;
-use mayfly_proto::types::{Command, CommandRef, Empty, Role, Spec};
+use mayfly_proto::types::{Command, CommandRef, Empty, Inputs, Role, Spec};
 
 use crate::{Client, Error, Input, Run};
 
@@ -21,8 +21,12 @@ impl Client {
     /// Runs a command in a VM of its own.
     pub fn run(&self, spec: Spec, command: Command, input: Input, key: Option<&str>) -> Run {
         let command = Some(input.announced_in(command));
-        let task =
-            NewTask { idempotency_key: or_fresh(key), spec: Some(spec), command, priority: 0 };
+        let task = NewTask {
+            idempotency_key: or_fresh(key),
+            spec: Some(spec),
+            command,
+            priority: self.priority,
+        };
         Run::start(self.clone(), Target::Task(task), input)
     }
 
@@ -36,6 +40,18 @@ impl Client {
         let id = Some(CommandRef { sandbox_id: id.to_string(), command_id });
         let command = Some(input.announced_in(command));
         Run::start(self.clone(), Target::Exec(NewCommand { id, command }), input)
+    }
+
+    /// Queues a task whose inputs are given ahead, and returns its id once a quorum has it on disk.
+    pub async fn submit_task(&self, mut task: NewTask, inputs: Inputs) -> Result<String, Error> {
+        fill_key(&mut task.idempotency_key);
+        let request = &SubmitTaskRequest { task: Some(task), inputs: Some(inputs) };
+        Ok(self.retry(|mut rpc| async move { rpc.submit_task(request.clone()).await }).await?.id)
+    }
+
+    pub async fn await_task(&self, id: &str) -> Result<TaskResult, Error> {
+        let request = &SandboxRequest { id: id.into() };
+        self.retry(|mut rpc| async move { rpc.await_task(request.clone()).await }).await
     }
 
     pub async fn cancel(&self, command: &CommandRef) -> Result<(), Error> {
@@ -53,7 +69,7 @@ impl Client {
             idempotency_key: or_fresh(key),
             spec: Some(spec),
             lifetime_ms: lifetime.map_or(0, |lifetime| saturate(lifetime.as_millis())),
-            priority: 0,
+            priority: self.priority,
         };
         self.retry(|mut rpc| async move { rpc.create_sandbox(request.clone()).await }).await
     }
@@ -88,8 +104,19 @@ impl Client {
             .token)
     }
 
+    /// The caller's own tenant, or with the `admin` scope, all of them.
+    pub async fn list_tenants(&self) -> Result<Vec<Tenant>, Error> {
+        Ok(self.retry(|mut rpc| async move { rpc.list_tenants(Empty {}).await }).await?.tenants)
+    }
+
     pub async fn list_nodes(&self) -> Result<Vec<Node>, Error> {
         Ok(self.retry(|mut rpc| async move { rpc.list_nodes(Empty {}).await }).await?.nodes)
+    }
+}
+
+pub(crate) fn fill_key(key: &mut String) {
+    if key.is_empty() {
+        *key = or_fresh(None);
     }
 }
 

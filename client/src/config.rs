@@ -13,6 +13,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Request, Status};
 
 use crate::Error;
+use crate::pulse::Pulse;
 use crate::retry::{Replica, root_cause};
 
 /// The listing of a large fleet outgrows gRPC's usual 4 MiB.
@@ -49,9 +50,10 @@ impl Config {
     pub(crate) fn replicas(&self) -> Result<Vec<Replica>, Error> {
         let bearer = Bearer::new(&self.key)?;
         let replica = |url: &str| {
-            let channel = self.endpoint(url)?.connect_lazy();
-            let rpc = MayflyClient::with_interceptor(channel, bearer.clone());
-            Ok(Replica { url: url.into(), rpc: rpc.max_decoding_message_size(MAX_REPLY_BYTES) })
+            let endpoint = self.endpoint(url)?;
+            let rpc = MayflyClient::with_interceptor(endpoint.connect_lazy(), bearer.clone());
+            let rpc = rpc.max_decoding_message_size(MAX_REPLY_BYTES);
+            Ok(Replica { url: url.into(), rpc, pulse: Pulse::new(endpoint) })
         };
         self.urls.split(',').map(str::trim).map(replica).collect()
     }

@@ -88,13 +88,14 @@ impl Conversation {
     }
 
     /// Input follows the opening frame at once, without waiting for an answer.
-    async fn open(&mut self, attempts: &Attempts<'_>) -> Result<Connection, Status> {
+    async fn open(&mut self, attempts: &Attempts) -> Result<Connection, Status> {
         let (frames, requests) = mpsc::channel(QUEUED_FRAMES);
         let open = Open { target: Some(self.target.clone()), from: Some(self.received.into()) };
         frames.try_send(RunFrame { frame: Some(Frame::Open(open)) }).expect("an empty channel");
         self.uplink.rewind();
         let mut rpc = attempts.rpc();
-        let reply = self.uplink.during(&frames, rpc.run(ReceiverStream::new(requests))).await?;
+        let reply = attempts.unless_frozen(rpc.run(ReceiverStream::new(requests)));
+        let reply = self.uplink.during(&frames, reply).await?;
         Ok(Connection { frames, replies: reply.into_inner() })
     }
 
@@ -102,10 +103,11 @@ impl Conversation {
     async fn listen(
         &mut self,
         Connection { frames, replies }: &mut Connection,
-        attempts: &mut Attempts<'_>,
+        attempts: &mut Attempts,
     ) -> Result<Result<RunResult, Status>, Error> {
         loop {
-            let heard = match self.uplink.during(frames, replies.message()).await {
+            let reply = attempts.unless_frozen(replies.message());
+            let heard = match self.uplink.during(frames, reply).await {
                 Ok(Some(reply)) => reply.event,
                 Ok(None) => return Ok(Err(Status::unavailable("the stream ended with no result"))),
                 Err(status) => return Ok(Err(status)),

@@ -11,7 +11,14 @@ pub enum Error {
     Unavailable { urls: String, seconds: u64, cause: String },
     /// The fleet's final answer, in its own words. Escape them before they reach a terminal.
     #[error("{message}")]
-    Refused { code: Code, message: String },
+    Refused {
+        code: Code,
+        message: String,
+        /// Which of a new batch's shapes is at fault.
+        shape: Option<usize>,
+    },
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
     #[error("the fleet broke the protocol: {0}")]
     Protocol(String),
     #[error("the command has no more events")]

@@ -15,11 +15,15 @@
 //! # Ok(()) }
 //! ```
 
+mod batch;
+mod blob;
 mod calls;
 mod config;
 mod conversation;
 mod error;
 mod input;
+mod pulse;
+mod results;
 mod retry;
 mod run;
 
@@ -28,17 +32,24 @@ use std::sync::Arc;
 pub use config::{Config, Rpc};
 pub use error::Error;
 pub use input::Input;
+pub use results::Results;
 pub use run::{Canceller, Event, Run};
 
 /// A handle on one fleet. Clones share their connections.
 #[derive(Clone)]
 pub struct Client {
     replicas: Arc<retry::Replicas>,
+    priority: i32,
 }
 
 impl Client {
     /// Must be called within a Tokio runtime. The first call makes the first connection.
     pub fn new(config: &Config) -> Result<Self, Error> {
-        Ok(Self { replicas: Arc::new(retry::Replicas::new(config.replicas()?)) })
+        Ok(Self { replicas: Arc::new(retry::Replicas::new(config.replicas()?)), priority: 0 })
+    }
+
+    /// The priority of what [`Self::run`] and [`Self::create_sandbox`] start. Higher goes first.
+    pub fn with_priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::error::Error as StdError;
 use std::iter;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use tonic::{Code, ConnectError, Response, Status};
 
+use crate::pulse::{self, Pulse};
 use crate::{Client, Error, Rpc};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -21,6 +23,7 @@ const PATIENCE_BEFORE_CONTACT: Duration = Duration::from_secs(1);
 pub(crate) struct Replica {
     pub url: String,
     pub rpc: Rpc,
+    pub pulse: Pulse,
 }
 
 pub(crate) struct Replicas {
@@ -48,7 +51,7 @@ impl Client {
     {
         let mut attempts = Attempts::new(self);
         loop {
-            match call(attempts.rpc()).await {
+            match attempts.unless_frozen(call(attempts.rpc())).await {
                 Ok(reply) => {
                     attempts.connected();
                     return Ok(reply.into_inner());
@@ -60,22 +63,49 @@ impl Client {
 }
 
 /// The state of one call's retries.
-pub(crate) struct Attempts<'a> {
-    replicas: &'a Replicas,
+pub(crate) struct Attempts {
+    replicas: Arc<Replicas>,
     current: usize,
     failures: usize,
     failing_since: Option<Instant>,
     pause: Duration,
 }
 
-impl<'a> Attempts<'a> {
-    pub fn new(Client { replicas }: &'a Client) -> Self {
+impl Attempts {
+    pub fn new(client: &Client) -> Self {
+        let replicas = client.replicas.clone();
         let current = replicas.last_good.load(Relaxed);
         Self { replicas, current, failures: 0, failing_since: None, pause: FIRST_PAUSE }
     }
 
     pub fn rpc(&self) -> Rpc {
         self.replicas.all[self.current].rpc.clone()
+    }
+
+    /// Waits for as long as the reply takes, unless its replica goes silent while another answers.
+    pub async fn unless_frozen<T>(
+        &self,
+        reply: impl Future<Output = Result<T, Status>>,
+    ) -> Result<T, Status> {
+        let all = &self.replicas.all;
+        let frozen = async {
+            loop {
+                sleep(pulse::INTERVAL).await;
+                if all[self.current].pulse.beats().await {
+                    continue;
+                }
+                for step in 1..all.len() {
+                    if all[(self.current + step) % all.len()].pulse.beats().await {
+                        return Status::unavailable("a replica has stopped answering");
+                    }
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            reply = reply => reply,
+            status = frozen, if all.len() > 1 => Err(status),
+        }
     }
 
     /// Renews the patience. The pause stays, or streams that break at once would spin.
@@ -99,7 +129,9 @@ impl<'a> Attempts<'a> {
             let code = status.code();
             let message = Some(status.message()).filter(|message| !message.is_empty());
             let message = message.unwrap_or(code.description()).into();
-            return Err(Error::Refused { code, message });
+            let shape = status.metadata().get("shape").and_then(|index| index.to_str().ok());
+            let shape = shape.and_then(|index| index.parse().ok());
+            return Err(Error::Refused { code, message, shape });
         }
         self.failures += 1;
         let waited = self.failing_since.get_or_insert_with(Instant::now).elapsed();

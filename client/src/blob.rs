@@ -1,0 +1,80 @@
+//! Bytes that travel in pieces: blobs and backups.
+
+use std::fs::File;
+use std::io::{Seek, Write};
+
+use bytes::Bytes;
+use mayfly_proto::id;
+use mayfly_proto::limits::MAX_BLOB_PIECE;
+use mayfly_proto::public::BlobRequest;
+use mayfly_proto::types::{BlobPiece, Empty, Payload};
+use tonic::{Response, Status, Streaming};
+
+use crate::retry::Attempts;
+use crate::{Client, Error, Rpc};
+
+impl Client {
+    /// Returns its digest, once a quorum has it on disk.
+    pub async fn put_blob(&self, data: Bytes) -> Result<String, Error> {
+        let digest = id::digest(&data);
+        let piece = |part| BlobPiece { digest: String::new(), data: data.slice_ref(part) };
+        let first = BlobPiece { digest: digest.clone(), data: Bytes::new() };
+        let pieces: &Vec<_> =
+            &[first].into_iter().chain(data.chunks(MAX_BLOB_PIECE).map(piece)).collect();
+        self.retry(|mut rpc| async move { rpc.put_blob(tokio_stream::iter(pieces.clone())).await })
+            .await?;
+        Ok(digest)
+    }
+
+    pub async fn get_blob(&self, digest: &str) -> Result<Bytes, Error> {
+        let call =
+            |mut rpc: Rpc| async move { rpc.get_blob(BlobRequest { digest: digest.into() }).await };
+        let data = self.download(call, || Ok(Vec::new())).await?;
+        if id::digest(&data) != digest {
+            return Err(Error::Protocol(format!("the blob {digest} does not match its digest")));
+        }
+        Ok(data.into())
+    }
+
+    /// A payload's bytes, wherever they are.
+    pub async fn read(&self, payload: Payload) -> Result<Bytes, Error> {
+        if payload.blob.is_empty() { Ok(payload.data) } else { self.get_blob(&payload.blob).await }
+    }
+
+    /// Overwrites `file` with a backup of every write that was acknowledged before this call.
+    pub async fn backup(&self, mut file: &File) -> Result<(), Error> {
+        let empty = move || file.set_len(0).and_then(|()| file.rewind()).map(|()| file);
+        self.download(|mut rpc| async move { rpc.backup(Empty {}).await }, empty).await.map(drop)
+    }
+
+    /// A stream that breaks starts again, into a writer that `empty` gives.
+    async fn download<To: Write, Reply>(
+        &self,
+        call: impl Fn(Rpc) -> Reply,
+        mut empty: impl FnMut() -> std::io::Result<To>,
+    ) -> Result<To, Error>
+    where
+        Reply: Future<Output = Result<Response<Streaming<BlobPiece>>, Status>>,
+    {
+        let mut attempts = Attempts::new(self);
+        loop {
+            let mut to = empty()?;
+            let transfer = attempts.unless_frozen(async {
+                let mut pieces = call(attempts.rpc()).await?.into_inner();
+                while let Some(piece) = pieces.message().await? {
+                    if let Err(error) = to.write_all(&piece.data) {
+                        return Ok(Err(error));
+                    }
+                }
+                Ok(Ok(()))
+            });
+            match transfer.await {
+                Ok(written) => {
+                    attempts.connected();
+                    return Ok(written.map(|()| to)?);
+                }
+                Err(status) => attempts.failed(&status).await?,
+            }
+        }
+    }
+}
