@@ -128,7 +128,7 @@ impl Run<'_> {
         Ok((Exit { run_us, ..exit }, String::from_utf8_lossy(&complaint).into_owned()))
     }
 
-    /// Time that the command may have lost to a worker's restart doesn't count against it.
+    /// Time that the command may have lost to an outage of the fleet doesn't count against it.
     async fn time_runs_out(&self) {
         let mut left = Duration::from_millis(self.command.timeout_ms);
         let first_wait = left.min(ANNOUNCE_AFTER);

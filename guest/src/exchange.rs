@@ -66,6 +66,7 @@ pub struct Exchange {
     /// Counts the worker's streams. Only the newest is served.
     pub connection: u64,
     pub connected: bool,
+    pub unattended: bool,
     told: Told,
 }
 
@@ -80,7 +81,7 @@ struct Told {
 impl Exchange {
     pub fn connect(&mut self, from: PerStream<u64>) {
         self.connection += 1;
-        self.connected = true;
+        (self.connected, self.unattended) = (true, false);
         self.told = Told::default();
         for stream in OUTPUTS {
             self.outputs[stream].ack(from[stream]);
@@ -99,10 +100,11 @@ impl Exchange {
         self.outputs[stream].push(&data[..kept]);
     }
 
-    /// Whether the command may be waiting only because the worker is away.
+    /// Whether the command may be waiting only because the worker or the caller is away.
     pub fn is_held_up(&self, reads_stdin: bool) -> bool {
         let output_full = OUTPUTS.iter().any(|&stream| !self.outputs[stream].has_room());
-        !self.connected && (output_full || reads_stdin && self.inputs[Stream::Stdin].is_starved())
+        let starved = reads_stdin && self.inputs[Stream::Stdin].is_starved();
+        if self.connected { self.unattended && starved } else { output_full || starved }
     }
 
     fn has_output(&self) -> bool {

@@ -110,6 +110,7 @@ impl Service {
                 Frame::OutputAck(ack) => exchange.outputs[ack.stream()].ack(ack.offset),
                 Frame::Cancel(_) => exchange.cancelled = true,
                 Frame::Release(_) => drop(self.commands.lock().remove(&id)),
+                Frame::Unattended(unattended) => exchange.unattended = unattended,
                 Frame::Start(_) => {}
             });
         }

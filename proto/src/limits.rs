@@ -163,6 +163,14 @@ impl Inputs {
             self.payloads().all(|payload| payload.blob.is_empty() || payload.data.is_empty()),
             || "a payload has both data and a blob".into(),
         )?;
+        require(
+            command.outputs.iter().map(String::len).sum::<usize>() <= MAX_INLINE_BYTES,
+            || {
+                format!(
+                    "the outputs' paths take more than {MAX_INLINE_BYTES} bytes; ask for their folder"
+                )
+            },
+        )?;
         Command {
             max_output: STORED_OUTPUT_BYTES.resolve(command.max_output)?,
             stream_stdin: self.stdin.is_some(),

@@ -96,3 +96,8 @@ pub(crate) fn resources(folder: &Path) -> Result<Resources> {
         disk_mib: disk.f_bavail * disk.f_frsize / MIB / 5 * 4,
     })
 }
+
+/// Whether less than a twentieth is free.
+pub(crate) fn is_short_of_disk(folder: &Path) -> bool {
+    rustix::fs::statvfs(folder).is_ok_and(|disk| disk.f_bavail < disk.f_blocks / 20)
+}

@@ -41,8 +41,7 @@ impl Node {
             let folder = node.records.join(name);
             let record = Journal::recover(&folder).unwrap_or_default();
             let (jail, ended) = (record.jail.clone(), record.ended.is_some());
-            let Some(life) = Sandbox::from_record(Journal { folder: folder.clone() }, record)
-            else {
+            let Some(life) = Sandbox::from_record(Journal::new(folder.clone()), record) else {
                 fs::remove_dir_all(folder)?;
                 continue;
             };
@@ -87,7 +86,7 @@ impl Node {
         let spec = assignment.spec.as_ref().context("it has no spec")?.machine();
         let pool = &self.around.pool;
         anyhow::ensure!(pool.has_room(&spec), "it does not fit");
-        let journal = Journal { folder: self.records.join(format!("{id}.{}", attempt.number)) };
+        let journal = Journal::new(self.records.join(format!("{id}.{}", attempt.number)));
         let record = Record {
             assignment: Some(assignment),
             accepted_unix_us: now_us(),

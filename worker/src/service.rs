@@ -52,6 +52,7 @@ impl Worker for Service {
         let (events, stream) = mpsc::channel(4);
         let node = Arc::clone(&self.node);
         tokio::spawn(async move {
+            spool.attached.send_modify(|count| *count += 1);
             let relayed = async {
                 tokio::try_join!(
                     listen(frames, &sandbox, &spool),
@@ -65,13 +66,15 @@ impl Worker for Service {
                 },
                 () = events.closed() => {}
             }
+            spool.attached.send_modify(|count| *count -= 1);
         });
         Ok(Response::new(ReceiverStream::new(stream)))
     }
 
     async fn cancel(&self, request: Request<AttachOpen>) -> Result<Response<Empty>, Status> {
         self.member.require_scheduler(&request)?;
-        self.open(request.into_inner()).await?.1.cancel.cancel();
+        let (sandbox, spool) = self.open(request.into_inner()).await?;
+        sandbox.cancel(&spool)?;
         Ok(Response::new(Empty {}))
     }
 }
@@ -108,7 +111,7 @@ async fn tell(
     loop {
         let progress = watcher.borrow_and_update().clone();
         if progress.released {
-            return Err(Status::data_loss("the output has been delivered, and deleted"));
+            return Err(Status::data_loss("the output has been delivered or has expired"));
         }
         let before = told;
         for stream in INPUTS.into_iter().filter(|&stream| before[stream] < progress.offsets[stream])

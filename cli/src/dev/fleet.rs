@@ -105,6 +105,8 @@ impl Fleet {
     fn start_node(&mut self, role: Role, number: usize, shape: &Shape, token: Option<&String>) {
         let mut args = vec!["--listen".into(), ANY_PORT.into()];
         let dir = self.node_dir(role, number);
+        // A worker comes to own its folder, so this process, which may be root, writes nothing there.
+        let data = if role == Role::Worker { dir.join("data") } else { dir.clone() };
         let group = match role {
             Role::Scheduler => {
                 args.push(format!("--fleet-listen={ANY_PORT}"));
@@ -123,6 +125,7 @@ impl Fleet {
             role: role.name(),
             name: format!("{}-{number}", role.name()),
             dir,
+            data,
             args,
             token: token.cloned(),
         });

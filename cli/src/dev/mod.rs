@@ -4,6 +4,7 @@ mod fleet;
 mod node;
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -75,20 +76,34 @@ pub async fn run(
     outcome
 }
 
+const EMBEDDED_PREFIX: &str = "mayfly-run-";
+
+/// What a `mayfly run` that was killed has left. A young folder may be about to be locked.
+fn remove_if_abandoned(entry: &fs::DirEntry) -> Result<()> {
+    ensure!(entry.file_name().to_string_lossy().starts_with(EMBEDDED_PREFIX));
+    let meta = entry.metadata()?;
+    ensure!(meta.is_dir() && meta.uid() == rustix::process::geteuid().as_raw());
+    ensure!(meta.modified()?.elapsed()?.as_secs() > 60);
+    File::open(entry.path())?.try_lock()?;
+    Ok(fs::remove_dir_all(entry.path())?)
+}
+
 /// A fleet for one command.
 pub struct Embedded {
     fleet: Fleet,
     _dir: TempDir,
+    _lock: File,
 }
 
 impl Embedded {
     pub fn new() -> Result<Self> {
         // /tmp is often held in memory.
-        let dir = TempDir::with_prefix_in(
-            "mayfly-",
-            std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into()),
-        )?;
-        Ok(Self { fleet: Fleet::new(dir.path())?, _dir: dir })
+        let parent = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
+        fs::read_dir(&parent)?.flatten().for_each(|entry| drop(remove_if_abandoned(&entry)));
+        let dir = TempDir::with_prefix_in(EMBEDDED_PREFIX, parent)?;
+        let lock = File::open(&dir)?;
+        lock.lock()?;
+        Ok(Self { fleet: Fleet::new(dir.path())?, _dir: dir, _lock: lock })
     }
 
     pub async fn start(&mut self) -> Result<Config> {

@@ -21,7 +21,9 @@ const SHORTEST_LIFE: Duration = Duration::from_secs(5);
 pub struct Node {
     pub role: &'static str,
     pub name: String,
+    /// For its log and its pid.
     pub dir: PathBuf,
+    pub data: PathBuf,
     pub args: Vec<String>,
     pub token: Option<String>,
 }
@@ -56,7 +58,7 @@ impl Node {
         let mut command = Command::new(std::env::current_exe()?);
         command
             .args([self.role, "--lifeline", "--name", &self.name, "--dir"])
-            .arg(&self.dir)
+            .arg(&self.data)
             .args(&self.args);
         // Any user can read a process's arguments.
         command

@@ -84,7 +84,9 @@ impl Relay {
             download.unpack(&exit.missing_outputs)?.iter().for_each(terminal::complain);
         }
         if exit.truncated {
-            terminal::complain("the output was truncated at its limit; --max-output raises it");
+            terminal::complain(
+                "the output was truncated at its limit; --max-output raises it, and --disk that of files",
+            );
         }
         if let Some(explanation) = report::explain(&exit) {
             terminal::complain(explanation);

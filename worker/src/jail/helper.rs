@@ -5,7 +5,7 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::{PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -59,6 +59,10 @@ pub fn main(settings: &str) -> Result<()> {
         let _worker_gone =
             protocol::reply(&socket, helper.handle(request, fds).map(|()| Vec::new()));
     }
+    // With no jail to take back, the next worker has no use for any of it.
+    if fs::remove_dir(helper.home.join("vms")).is_ok() {
+        helper.handle(HelperRequest::Dismantle, Vec::new())?;
+    }
     Ok(())
 }
 
@@ -66,15 +70,20 @@ impl Helper {
     /// Also returns the folder in which the worker keeps its VMs' files.
     fn set_up(Settings { key, worker_uid, mut program }: Settings) -> Result<(Self, OwnedFd)> {
         let home = Path::new(JAIL_ROOT).join(plain(&key)?);
-        fs::create_dir_all(home.join(keeper::MOUNT_POINT))
-            .with_context(|| format!("can't make {}", home.display()))?;
+        // The helper of a killed worker may still be at its last request, or removing this folder.
+        let lock = loop {
+            fs::create_dir_all(&home).with_context(|| format!("can't make {}", home.display()))?;
+            let Ok(lock) = File::open(&home) else { continue };
+            lock.lock()?;
+            if lock.metadata()?.nlink() > 0 {
+                break lock;
+            }
+        };
+        fs::create_dir_all(home.join(keeper::MOUNT_POINT))?;
         let vms = Folder::open(&home.join("vms"))?;
         fchown(vms.file(), Some(worker_uid), None)?;
         // Each jail's own folder is private. Their number is no secret.
         vms.file().set_permissions(Permissions::from_mode(0o755))?;
-        // The helper of a killed worker may still be at its last request.
-        let lock = File::open(&home)?;
-        lock.lock()?;
 
         if let Program::Firecracker { firecracker, jailer } = &mut program {
             // The originals may belong to the worker's user, and root runs the jailer.

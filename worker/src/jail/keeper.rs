@@ -89,11 +89,12 @@ impl<'a> Keeper<'a> {
         // Files that are shared later must reach a VMM that is already inside.
         mount::mount_change(&base, MountPropagationFlags::SHARED)?;
 
-        rustix::process::umask(Mode::empty());
         let root = launch::root(&base);
-        fs::create_dir_all(root.join(SOCKETS))?;
-        rustix::fs::chmod(&root, 0o755.into())?;
-        rustix::fs::mkdir(root.join(FILES), 0o755.into())?;
+        // The worker can climb from the sockets to every folder here, so only root may write to them.
+        fs::create_dir_all(root.join(FILES))?;
+        // The worker, which has another uid, must be able to use the sockets that the VMM makes.
+        rustix::process::umask(Mode::empty());
+        fs::create_dir(root.join(SOCKETS))?;
         Ok(Self {
             program,
             cgroup,

@@ -102,7 +102,7 @@ impl Courier<'_> {
             });
         }
         let [stdout, stderr, files] = payloads;
-        Ok(Outputs { stdout, stderr, files })
+        Ok(Outputs { stdout, stderr, files, paths: Vec::new() })
     }
 
     async fn upload(&self, path: &Path) -> Result<String> {

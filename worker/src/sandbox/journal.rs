@@ -10,9 +10,11 @@ use std::path::{Path, PathBuf};
 
 use mayfly_proto::fleet::{Assignment, Ended};
 use mayfly_proto::types::{Command, Exit};
+use parking_lot::Mutex;
 use prost::Message;
 
 const FILE: &str = "journal";
+const SHORT_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Message)]
 pub struct Record {
@@ -32,6 +34,12 @@ pub struct Record {
     pub ended: Option<Ended>,
     #[prost(bool, tag = "7")]
     pub forgotten: bool,
+    /// Commands that the agent has been told to kill.
+    #[prost(string, repeated, tag = "8")]
+    pub cancelled: Vec<String>,
+    /// Commands whose output is being dropped.
+    #[prost(string, repeated, tag = "9")]
+    pub cut: Vec<String>,
 }
 
 #[derive(Clone, Message, PartialEq)]
@@ -51,15 +59,40 @@ pub struct CommandRecord {
 /// A sandbox's folder, which also holds its commands' output.
 pub struct Journal {
     pub folder: PathBuf,
+    /// Its length after the last compaction. Held while writing.
+    compacted: Mutex<u64>,
 }
 
 impl Journal {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, compacted: Mutex::default() }
+    }
+
+    /// Rewrites a journal that has grown long, with only the commands that are still known.
+    pub fn compact_if_long(&self, is_known: impl Fn(&str) -> bool) -> io::Result<()> {
+        let (mut compacted, path) = (self.compacted.lock(), self.folder.join(FILE));
+        if fs::metadata(&path)?.len() < 2 * *compacted + SHORT_BYTES {
+            return Ok(());
+        }
+        let mut record = Self::recover(&self.folder)?;
+        record.commands.retain(|id, _| is_known(id));
+        for ids in [&mut record.cancelled, &mut record.cut] {
+            ids.retain(|id| is_known(id));
+        }
+        let (bytes, draft) =
+            (record.encode_length_delimited_to_vec(), path.with_added_extension("new"));
+        fs::write(&draft, &bytes)?;
+        *compacted = bytes.len() as u64;
+        fs::rename(draft, path)
+    }
+
     pub fn create(&self, first: &Record) -> io::Result<()> {
         fs::create_dir(&self.folder)?;
         File::create_new(self.folder.join(FILE))?.write_all(&first.encode_length_delimited_to_vec())
     }
 
     pub fn append(&self, addition: &Record) -> io::Result<()> {
+        let _writing = self.compacted.lock();
         let mut file = File::options().append(true).open(self.folder.join(FILE))?;
         let length = file.metadata()?.len();
         // Half an entry would hide every later one.
@@ -88,7 +121,7 @@ mod tests {
     #[test]
     fn a_torn_entry_hides_neither_earlier_nor_later_ones() {
         let scratch = tempfile::tempdir().unwrap();
-        let journal = Journal { folder: scratch.path().join("one") };
+        let journal = Journal::new(scratch.path().join("one"));
         journal.create(&Record { accepted_unix_us: 7, ..Record::default() }).unwrap();
         let torn =
             Record { jail: "torn".into(), ..Record::default() }.encode_length_delimited_to_vec();
@@ -99,5 +132,24 @@ mod tests {
         journal.append(&Record { forgotten: true, ..Record::default() }).unwrap();
         let record = Journal::recover(&journal.folder).unwrap();
         assert_eq!((record.accepted_unix_us, record.forgotten), (7, true));
+    }
+
+    #[test]
+    fn compaction_keeps_what_is_known_and_drops_the_rest() {
+        let scratch = tempfile::tempdir().unwrap();
+        let journal = Journal::new(scratch.path().join("one"));
+        journal.create(&Record { jail: "kept".into(), ..Record::default() }).unwrap();
+        for (id, size) in [("old", 2 << 20), ("new", 1)] {
+            let command = Some(Command { cwd: "x".repeat(size), ..Command::default() });
+            let commands =
+                [(id.into(), CommandRecord { command, ..CommandRecord::default() })].into();
+            journal.append(&Record { commands, ..Record::default() }).unwrap();
+        }
+        journal.compact_if_long(|id| id == "new").unwrap();
+        let record = Journal::recover(&journal.folder).unwrap();
+        assert_eq!(
+            (&*record.jail, Vec::from_iter(record.commands.into_keys())),
+            ("kept", vec!["new".into()])
+        );
     }
 }

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use mayfly_proto::fleet::Ended;
-use mayfly_proto::flow::OUTPUTS;
-use mayfly_proto::limits::{MAX_BLOB_BYTES, MAX_INLINE_BYTES, MIB};
+use mayfly_proto::limits::MAX_INLINE_BYTES;
 use mayfly_proto::membership::Member;
 use mayfly_proto::saturate;
 use mayfly_proto::types::{Exit, Outcome, Outputs};
@@ -16,17 +15,20 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::collect::Courier;
-use super::journal::{CommandRecord, Record};
-use super::relay::{self, Fatal, Job};
+use super::journal::Record;
+use super::relay::{self, Job};
+use super::transcript::Fatal;
 use super::{Sandbox, now_us};
 use crate::agent::Agent;
 use crate::factory::Vm;
+use crate::host;
 use crate::jail::Claim;
 use crate::link::News;
 use crate::pool::{Lease, Pool, Ticket};
 
 /// How long output waits for its caller once the sandbox has ended.
 const OUTPUT_RETENTION: Duration = Duration::from_secs(3600);
+const SHORTEST_RETENTION: Duration = Duration::from_secs(30);
 const ADOPTION_LIMIT: Duration = Duration::from_secs(120);
 
 /// Where a sandbox's VM comes from.
@@ -74,10 +76,8 @@ impl Life {
         self.jobs.close();
         while self.jobs.try_recv().is_ok() {}
 
-        let small = sandbox.main().is_some_and(|main| {
-            let sizes = main.progress.borrow().offsets;
-            OUTPUTS.into_iter().map(|stream| sizes[stream]).sum::<u64>() <= MAX_INLINE_BYTES as u64
-        });
+        let small =
+            sandbox.main().is_some_and(|main| main.stored_bytes() <= MAX_INLINE_BYTES as u64);
         // Whoever stops a VM is told so only once it is dead. A quick result need not wait for that.
         let quick = small && matches!(exit.outcome(), Outcome::Exited | Outcome::Signaled);
         if let Some(vm) = vm.take_if(|_| !quick) {
@@ -89,7 +89,7 @@ impl Life {
             tokio::select! {
                 biased;
                 handed_in = courier.hand_in(&main) => match handed_in {
-                    Ok(all) => outputs = Some(all),
+                    Ok(all) => outputs = Some(Outputs { paths: sandbox.output_paths.clone(), ..all }),
                     Err(error) => exit = fault(error),
                 },
                 () = sandbox.forgotten() => {}
@@ -145,13 +145,22 @@ impl Life {
         if !scheduler_has_all && sandbox.inputs.is_none() {
             let _only_costs_a_repeated_report =
                 sandbox.journal.append(&Record { forgotten: true, ..Record::default() });
-            let spools: Vec<_> = sandbox.commands.lock().values().cloned().collect();
+            let spools: Vec<_> = sandbox.commands.lock().by_id.values().cloned().collect();
             let all_taken = async {
                 for spool in spools {
                     drop(spool.progress.subscribe().wait_for(|progress| progress.released).await);
                 }
             };
-            drop(timeout(OUTPUT_RETENTION, all_taken).await);
+            let room_is_needed = async {
+                sleep(SHORTEST_RETENTION).await;
+                while !host::is_short_of_disk(&sandbox.journal.folder) {
+                    sleep(SHORTEST_RETENTION).await;
+                }
+            };
+            tokio::select! {
+                _ = timeout(OUTPUT_RETENTION, all_taken) => {}
+                () = room_is_needed => {}
+            }
         }
         if let Err(error) = tokio::fs::remove_dir_all(&sandbox.journal.folder).await {
             tracing::error!("can't delete the output of {}: {error}", sandbox.attempt.sandbox_id);
@@ -204,21 +213,16 @@ impl Sandbox {
     /// Fails with the sandbox's end, if this command brings it about.
     async fn run(&self, vm: &Vm, job: Job) -> Result<(), Exit> {
         let spool = Arc::clone(&job.spool);
-        let most_files = (self.spec.disk_mib * MIB)
-            .min(self.inputs.as_ref().map_or(u64::MAX, |_| MAX_BLOB_BYTES));
-        let (exit, release) = match relay::run(&vm.agent, job, most_files, self.is_task()).await {
+        let (exit, release) = match relay::run(self, &vm.agent, job).await {
             Ok((exit, _)) | Err(Fatal(exit)) if self.is_task() => return Err(exit),
             Ok(ended) => ended,
             Err(Fatal(exit)) => {
-                spool.progress.send_modify(|progress| progress.exit = Some(exit.clone()));
+                self.retire(spool, exit.clone());
                 return Err(exit);
             }
         };
-        let start_us = spool.progress.borrow().start_us;
-        let record =
-            CommandRecord { exit: Some(exit.clone()), start_us, ..CommandRecord::default() };
-        let recorded = self.note_command(&spool.id, record);
-        spool.progress.send_modify(|progress| progress.exit = Some(exit));
+        let recorded = self.note_exit(&spool, &exit, false);
+        self.retire(spool, exit);
         if recorded.is_ok() {
             release.send().await;
         }
@@ -229,10 +233,7 @@ impl Sandbox {
     /// Otherwise a restart between the VM's death and the report would pass for a fault of the host.
     fn note_main_exit(&self, exit: &Exit) {
         if let Some(main) = self.main() {
-            let start_us = main.progress.borrow().start_us;
-            let record =
-                CommandRecord { exit: Some(exit.clone()), start_us, ..CommandRecord::default() };
-            let _the_end_is_recorded_again = self.note_command(&main.id, record);
+            let _the_end_is_recorded_again = self.note_exit(&main, exit, false);
         }
     }
 
@@ -254,7 +255,7 @@ impl Sandbox {
         let commands = self.commands.lock();
         self.state.send_modify(|state| state.ended = Some(ended.clone()));
         news.post(|report| report.ended.push(ended));
-        for spool in commands.values() {
+        for spool in commands.by_id.values() {
             spool.progress.send_modify(|progress| {
                 progress.exit.get_or_insert_with(|| self.cut_short(&exit));
             });

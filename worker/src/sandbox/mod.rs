@@ -8,12 +8,13 @@
 //! After a restart, the journal puts it back at the step that it had reached.
 
 mod collect;
+mod commands;
 pub mod journal;
 pub mod life;
 mod relay;
 pub mod spool;
+mod transcript;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,16 +22,15 @@ use mayfly_proto::fleet::assignment::Work;
 use mayfly_proto::fleet::{Attempt, Ended};
 use mayfly_proto::id::CommandId;
 use mayfly_proto::limits::MAX_RUNNING_COMMANDS;
-use mayfly_proto::types::{Command, Exit, Inputs, Outcome, Spec};
+use mayfly_proto::types::{Exit, Inputs, Outcome, Spec};
 use mayfly_proto::{saturate, unix_time};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
-use tonic::Status;
 
+use self::commands::Commands;
 use self::journal::{CommandRecord, Journal, Record};
 use self::life::Life;
 use self::relay::Job;
-use self::spool::{Progress, Spool};
 
 pub struct Sandbox {
     pub attempt: Attempt,
@@ -38,9 +38,11 @@ pub struct Sandbox {
     /// A task has none: it ends with its command.
     lifetime: Option<Duration>,
     inputs: Option<Inputs>,
+    /// For a stored result, whose reader may never have seen the command.
+    output_paths: Vec<String>,
     accepted_unix_us: u64,
     journal: Journal,
-    commands: Mutex<HashMap<CommandId, Arc<Spool>>>,
+    commands: Mutex<Commands>,
     jobs: mpsc::Sender<Job>,
     pub state: watch::Sender<State>,
 }
@@ -61,11 +63,15 @@ pub fn now_us() -> u64 {
 impl Sandbox {
     /// `None` for a record that was never finished.
     pub fn from_record(journal: Journal, mut record: Record) -> Option<Life> {
-        let assignment = record.assignment?;
+        let assignment = record.assignment.take()?;
         let accepted_unix_us = record.accepted_unix_us;
+        let mut output_paths = Vec::new();
         let lifetime = match assignment.work? {
             Work::SandboxLifetimeMs(ms) => Some(Duration::from_millis(ms)),
             Work::Task(command) => {
+                if assignment.inputs.is_some() {
+                    output_paths.clone_from(&command.outputs);
+                }
                 let main = CommandRecord {
                     command: Some(command),
                     accepted_unix_us,
@@ -80,13 +86,14 @@ impl Sandbox {
             has_vm: !record.jail.is_empty(),
             warm: record.warm,
             stop: None,
-            ended: record.ended,
+            ended: record.ended.take(),
             forgotten: record.forgotten,
         };
         let sandbox = Self {
             attempt: assignment.attempt?,
             spec: assignment.spec?.machine(),
             inputs: assignment.inputs,
+            output_paths,
             lifetime,
             accepted_unix_us,
             journal,
@@ -94,9 +101,8 @@ impl Sandbox {
             jobs,
             state: watch::Sender::new(state),
         };
-        for (id, command) in record.commands {
-            let spool = sandbox.enlist(id.parse().ok()?, command);
-            sandbox.commands.lock().insert(spool.id.clone(), spool);
+        for (id, command) in std::mem::take(&mut record.commands) {
+            sandbox.enlist(&mut sandbox.commands.lock(), id.parse().ok()?, command, &record);
         }
         Some(Life { sandbox: Arc::new(sandbox), jobs: queue })
     }
@@ -107,82 +113,6 @@ impl Sandbox {
 
     pub fn is_task(&self) -> bool {
         self.lifetime.is_none()
-    }
-
-    /// A task's own command.
-    pub fn main(&self) -> Option<Arc<Spool>> {
-        self.commands.lock().get(&CommandId::main()).filter(|_| self.is_task()).cloned()
-    }
-
-    fn enlist(&self, id: CommandId, record: CommandRecord) -> Arc<Spool> {
-        let CommandRecord { command, accepted_unix_us, exit, start_us, released } = record;
-        let state = self.state.borrow();
-        let exit = exit.or_else(|| Some(self.cut_short(state.ended.as_ref()?.exit.as_ref()?)));
-        let command = command.filter(|_| exit.is_none());
-        let progress = Progress { exit, start_us, released, ..Progress::default() };
-        let (spool, inputs) = Spool::new(&self.journal.folder, id, progress);
-        if state.has_vm {
-            spool.recount();
-        }
-        let spool = Arc::new(spool);
-        if let Some(command) = command {
-            let _never_full = self.jobs.try_send(Job {
-                spool: Arc::clone(&spool),
-                command,
-                accepted_unix_us,
-                inputs,
-            });
-        }
-        spool
-    }
-
-    /// Finds a command, or starts `new` under that id.
-    pub fn command(&self, id: CommandId, new: Option<Command>) -> Result<Arc<Spool>, Status> {
-        let mut commands = self.commands.lock();
-        if let Some(spool) = commands.get(&id) {
-            return Ok(Arc::clone(spool));
-        }
-        let name = &self.attempt.sandbox_id;
-        let command =
-            new.ok_or_else(|| Status::not_found(format!("{name} has no command {id}")))?;
-        if self.is_task() || self.state.borrow().ended.is_some() {
-            return Err(Status::failed_precondition(format!("{name} takes no more commands")));
-        }
-        let running =
-            || commands.values().filter(|spool| spool.progress.borrow().exit.is_none()).count();
-        if commands.len() >= MAX_RUNNING_COMMANDS && running() >= MAX_RUNNING_COMMANDS {
-            let refusal = format!("a sandbox runs at most {MAX_RUNNING_COMMANDS} commands at once");
-            return Err(Status::resource_exhausted(refusal));
-        }
-        let record = CommandRecord {
-            command: Some(command),
-            accepted_unix_us: now_us(),
-            ..Default::default()
-        };
-        self.note_command(&id, record.clone()).map_err(|error| {
-            Status::internal(format!("the worker can't record the command: {error}"))
-        })?;
-        let spool = self.enlist(id.clone(), record);
-        commands.insert(id, Arc::clone(&spool));
-        Ok(spool)
-    }
-
-    fn note_command(&self, id: &CommandId, record: CommandRecord) -> std::io::Result<()> {
-        self.journal
-            .append(&Record { commands: [(id.to_string(), record)].into(), ..Record::default() })
-    }
-
-    /// Deletes the output of a command that has ended.
-    pub fn release(&self, spool: &Spool) {
-        let Progress { exit: exit @ Some(_), start_us, .. } = spool.progress.borrow().clone()
-        else {
-            return;
-        };
-        let record = CommandRecord { exit, start_us, released: true, ..CommandRecord::default() };
-        // Unrecorded, missing output would pass for empty output after a restart.
-        if self.note_command(&spool.id, record).is_ok() {
-            spool.delete_output();
-        }
     }
 
     pub fn stop(&self, exit: Exit) {

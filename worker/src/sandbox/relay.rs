@@ -1,30 +1,26 @@
-//! Runs one command in a VM, and believes nothing that the agent says beyond its bounds.
-//!
-//! The agent enforces the command's limits. Root in the guest can subvert it, so each phase also
-//! has a deadline here, past which the whole VM ends.
+//! Carries one command's traffic to and from its VM.
 
-use std::fs::File;
-use std::io::Write;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mayfly_proto::flow::{INPUTS, OUTPUTS, PerStream, WINDOW};
 use mayfly_proto::guest::host_frame::Frame;
-use mayfly_proto::guest::{GuestFrame, HostFrame, Start};
-use mayfly_proto::types::{Ack, Chunk, Command, Empty, Exit, Outcome, Stream};
-use mayfly_proto::{saturate, unix_time};
+use mayfly_proto::guest::{HostFrame, Start};
+use mayfly_proto::types::{Chunk, Command, Empty, Exit, Outcome};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::Sandbox;
 use super::spool::Spool;
+use super::transcript::{FILES_PATIENCE, Fatal, Transcript, broke_protocol, shorten};
 use crate::agent::{Agent, Line};
 
 /// Applied twice, so that a worker that was itself stalled reads what is waiting before it judges.
 const GRACE: Duration = Duration::from_secs(5);
-/// How long files may stand still on their way in or out.
-const FILES_PATIENCE: Duration = Duration::from_secs(120);
-const SLOWEST_PACKING_BYTES_PER_SECOND: u64 = 256 << 10;
-const MAX_REASON_CHARS: usize = 500;
+/// How long a command's clock may stand still for a caller that is cut off.
+const LONGEST_EXCUSE: Duration = Duration::from_secs(60);
+/// A caller attaches just after the start, and that must cost the guest no message.
+const ATTACH_DELAY: Duration = Duration::from_millis(100);
 
 /// A command that has yet to end.
 pub struct Job {
@@ -32,13 +28,6 @@ pub struct Job {
     pub command: Command,
     pub accepted_unix_us: u64,
     pub inputs: mpsc::Receiver<Chunk>,
-}
-
-/// Why a VM can't go on.
-pub struct Fatal(pub Exit);
-
-fn broke_protocol(how: impl std::fmt::Display) -> Fatal {
-    Fatal(Exit::because(Outcome::Crashed, format!("the guest's agent broke protocol: {how}")))
 }
 
 /// Lets the agent forget a command whose exit has been stored.
@@ -49,17 +38,15 @@ impl Release {
         let _ = self.0.to_guest.send(HostFrame { frame: Some(Frame::Release(Empty {})) }).await;
         drop(self.0.to_guest);
         // Dropping the stream before the agent closes it could cancel the frame.
-        drop(tokio::time::timeout(GRACE, self.0.from_guest.message()).await);
+        drop(timeout(GRACE, self.0.from_guest.message()).await);
     }
 }
 
-pub async fn run(
-    agent: &Agent,
-    job: Job,
-    max_files_out: u64,
-    last: bool,
-) -> Result<(Exit, Release), Fatal> {
+pub async fn run(sandbox: &Sandbox, agent: &Agent, job: Job) -> Result<(Exit, Release), Fatal> {
     let Job { spool, command, accepted_unix_us, mut inputs } = job;
+    let (max_files_out, last) = (sandbox.max_files_out(), sandbox.is_task());
+    let (max_output, awaits_input) =
+        (command.max_output, command.stream_stdin && sandbox.inputs.is_none());
     let mut transcript = Transcript::new(&spool, &command, accepted_unix_us, max_files_out);
     let from = Some(spool.progress.borrow().offsets.into());
     let start = Start {
@@ -81,6 +68,7 @@ pub async fn run(
     let (mut cancel_sent, mut overdue) = (false, None);
     let to_guest = line.to_guest.clone();
     let mut permit = None;
+    let mut attendance = std::pin::pin!(watch_attendance(&spool, &to_guest));
     loop {
         let (deadline, _) = transcript.deadline();
         let due =
@@ -106,8 +94,9 @@ pub async fn run(
                 transcript.note_input(&chunk);
                 send = Some(Frame::Input(chunk));
             }
+            never = &mut attendance, if awaits_input => match never {},
             frame = line.from_guest.message() => match frame {
-                Ok(Some(frame)) => if let Some(exit) = transcript.hear(frame)? {
+                Ok(Some(frame)) => if let Some(exit) = transcript.hear(frame, |bytes| sandbox.find_room(&spool, bytes, max_output))? {
                     return Ok((exit, Release(line)));
                 },
                 Ok(None) => return Err(hung_up("it closed the stream").await),
@@ -132,198 +121,22 @@ fn hung_up(cause: impl ToString) -> impl Future<Output = Fatal> {
     }
 }
 
-fn shorten(text: &str) -> String {
-    text.chars().take(MAX_REASON_CHARS).collect()
-}
-
-/// What has been heard from the agent.
-struct Transcript<'a> {
-    spool: &'a Spool,
-    files: PerStream<Option<File>>,
-    /// The most that each output may hold, and how much of each input has been sent.
-    bounds: PerStream<u64>,
-    acked: PerStream<u64>,
-    timeout: Duration,
-    output_paths: usize,
-    accepted_unix_us: u64,
-    /// While files are being copied in: when they last moved.
-    unpacking: Option<Instant>,
-    /// Time that the worker was away is not held against the command.
-    running: Instant,
-    packing: Option<Instant>,
-    cancelled: Option<Instant>,
-}
-
-impl<'a> Transcript<'a> {
-    fn new(spool: &'a Spool, command: &Command, accepted_unix_us: u64, max_files_out: u64) -> Self {
-        let mut bounds = PerStream::default();
-        bounds[Stream::Stdout] = command.max_output;
-        bounds[Stream::Stderr] = command.max_output;
-        bounds[Stream::FilesOut] = if command.outputs.is_empty() { 0 } else { max_files_out };
-        Self {
-            spool,
-            files: PerStream::default(),
-            bounds,
-            acked: spool.progress.borrow().offsets,
-            timeout: Duration::from_millis(command.timeout_ms),
-            output_paths: command.outputs.len(),
-            accepted_unix_us,
-            unpacking: command.stream_files.then(Instant::now),
-            running: Instant::now(),
-            packing: None,
-            cancelled: None,
+/// Tells the agent while nobody is attached who could send the command its input.
+async fn watch_attendance(spool: &Spool, to_guest: &mpsc::Sender<HostFrame>) -> Infallible {
+    let tell = async |unattended| {
+        drop(to_guest.send(HostFrame { frame: Some(Frame::Unattended(unattended)) }).await)
+    };
+    let (mut attached, mut left) = (spool.attached.subscribe(), LONGEST_EXCUSE);
+    while !left.is_zero() {
+        drop(attached.wait_for(|&count| count == 0).await);
+        if timeout(ATTACH_DELAY, attached.wait_for(|&count| count > 0)).await.is_err() {
+            spool.progress.send_modify(|progress| progress.excused = LONGEST_EXCUSE);
+            tell(true).await;
+            let began = Instant::now();
+            drop(timeout(left, attached.wait_for(|&count| count > 0)).await);
+            left = left.saturating_sub(began.elapsed());
+            tell(false).await;
         }
     }
-
-    /// When the current phase must be over, and what it means if it is not.
-    fn deadline(&self) -> (Instant, fn() -> Exit) {
-        if let Some(cancelled) = self.cancelled {
-            (cancelled, || {
-                Exit::because(Outcome::Crashed, "the guest did not stop a cancelled command")
-            })
-        } else if let Some(packing) = self.packing {
-            let packed = self.spool.progress.borrow().offsets[Stream::FilesOut];
-            let earned = Duration::from_secs(packed / SLOWEST_PACKING_BYTES_PER_SECOND);
-            (packing + FILES_PATIENCE + earned, || {
-                Exit::because(Outcome::Crashed, "the guest did not send the output files")
-            })
-        } else if let Some(moved) = self.unpacking {
-            (moved + FILES_PATIENCE, || {
-                Exit::because(Outcome::Cancelled, "the input files stopped arriving")
-            })
-        } else {
-            (self.running + self.timeout, || {
-                Exit::because(Outcome::Timeout, "the guest did not stop the command")
-            })
-        }
-    }
-
-    fn note_input(&mut self, chunk: &Chunk) {
-        let sent = &mut self.bounds[chunk.stream()];
-        if chunk.next_offset() > *sent {
-            *sent = chunk.next_offset();
-            if chunk.stream() == Stream::FilesIn {
-                self.unpacking = self.unpacking.map(|_| Instant::now());
-            }
-        }
-    }
-
-    fn ack_due(&self) -> Option<Ack> {
-        let stored = self.spool.progress.borrow().offsets;
-        let stream = OUTPUTS
-            .into_iter()
-            .find(|&stream| stored[stream] - self.acked[stream] >= WINDOW / 4)?;
-        Some(Ack { stream: stream.into(), offset: stored[stream] })
-    }
-
-    fn take_ack(&mut self) -> Option<Ack> {
-        self.ack_due().inspect(|ack| self.acked[ack.stream()] = ack.offset)
-    }
-
-    fn hear(&mut self, frame: GuestFrame) -> Result<Option<Exit>, Fatal> {
-        let mut progress = self.spool.progress.borrow().clone();
-        if let Some(running_us) = frame.running_us.filter(|_| progress.start_us == 0) {
-            progress.start_us = self.age_us().saturating_sub(running_us).max(1);
-        }
-        if frame.running_us.is_some() && self.unpacking.take().is_some() {
-            self.running = Instant::now();
-        }
-        if frame.packing && self.output_paths > 0 {
-            self.packing.get_or_insert_with(Instant::now);
-        }
-        for ack in frame.input_acks.iter().filter(|ack| INPUTS.contains(&ack.stream())) {
-            progress.offsets[ack.stream()] =
-                ack.offset.clamp(progress.offsets[ack.stream()], u64::MAX / 2);
-        }
-        for chunk in frame.output {
-            let stream = chunk.stream();
-            if !OUTPUTS.contains(&stream) || chunk.next_offset() > self.bounds[stream] {
-                return Err(broke_protocol("it sent output past the limit"));
-            }
-            let data = chunk.after(progress.offsets[stream]).map_err(broke_protocol)?;
-            self.store(stream, &data).map_err(|error| {
-                Fatal(Exit::because(
-                    Outcome::InfraError,
-                    format!("the worker can't store output: {error}"),
-                ))
-            })?;
-            progress.offsets[stream] += data.len() as u64;
-        }
-        self.spool.progress.send_if_modified(|old| {
-            let moved = old.offsets != progress.offsets;
-            (old.offsets, old.start_us) = (progress.offsets, progress.start_us);
-            moved
-        });
-        frame.exit.map(|exit| self.vet(exit)).transpose()
-    }
-
-    fn store(&mut self, stream: Stream, data: &[u8]) -> std::io::Result<()> {
-        let file = match &mut self.files[stream] {
-            Some(file) => file,
-            none => none
-                .insert(File::options().create(true).append(true).open(self.spool.path(stream))?),
-        };
-        file.write_all(data)
-    }
-
-    fn age_us(&self) -> u64 {
-        saturate(unix_time().as_micros()).saturating_sub(self.accepted_unix_us)
-    }
-
-    fn vet(&self, mut exit: Exit) -> Result<Exit, Fatal> {
-        match (exit.outcome(), exit.exit_code, exit.signal) {
-            (Outcome::Exited, Some(0..=255), None)
-            | (Outcome::Signaled, None, Some(1..=64))
-            | (Outcome::Timeout | Outcome::Oom | Outcome::Crashed, None, None) => {}
-            (Outcome::Cancelled, None, None) if self.cancelled.is_some() => {
-                exit.reason = "cancelled by the caller".into();
-            }
-            _ => return Err(broke_protocol("it reported an end that it can't have had")),
-        }
-        exit.reason = shorten(&exit.reason);
-        exit.run_us = exit.run_us.min(self.age_us());
-        exit.missing_outputs.retain(|&index| (index as usize) < self.output_paths);
-        exit.missing_outputs.truncate(self.output_paths);
-        Ok(exit)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use mayfly_proto::id::CommandId;
-
-    use super::*;
-
-    fn hear(frame: GuestFrame) -> Outcome {
-        let folder = tempfile::tempdir().unwrap();
-        let (spool, _) = Spool::new(folder.path(), CommandId::main(), Default::default());
-        let command = Command { max_output: 4, ..Command::default() };
-        match Transcript::new(&spool, &command, 0, 100).hear(frame) {
-            Ok(exit) => exit.unwrap_or_default().outcome(),
-            Err(Fatal(exit)) => exit.outcome(),
-        }
-    }
-
-    #[test]
-    fn a_guest_can_claim_no_fault_of_the_fleet_or_the_caller() {
-        let claim = |exit| hear(GuestFrame { exit: Some(exit), ..GuestFrame::default() });
-        assert_eq!(claim(Exit::with_code(3)), Outcome::Exited);
-        assert_eq!(claim(Exit::with_code(256)), Outcome::Crashed);
-        assert_eq!(claim(Exit::default()), Outcome::Crashed);
-        assert_eq!(claim(Exit::because(Outcome::InfraError, "")), Outcome::Crashed);
-        assert_eq!(claim(Exit::because(Outcome::Cancelled, "")), Outcome::Crashed);
-    }
-
-    #[test]
-    fn output_stays_within_its_stream_and_limit() {
-        let send = |stream, offset, data: &'static str| {
-            let output = vec![Chunk::new(stream, offset, data.into())];
-            hear(GuestFrame { output, exit: Some(Exit::with_code(0)), ..GuestFrame::default() })
-        };
-        assert_eq!(send(Stream::Stdout, 0, "1234"), Outcome::Exited);
-        assert_eq!(send(Stream::Stdout, 0, "12345"), Outcome::Crashed);
-        assert_eq!(send(Stream::Stdout, 1, "2"), Outcome::Crashed);
-        assert_eq!(send(Stream::FilesOut, 0, "1"), Outcome::Crashed);
-        assert_eq!(send(Stream::Stdin, 0, "1"), Outcome::Crashed);
-    }
+    std::future::pending().await
 }

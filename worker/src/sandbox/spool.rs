@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytes::Bytes;
 use mayfly_proto::flow::{INPUTS, MAX_CHUNK, OUTPUTS, PerStream, WINDOW};
@@ -23,6 +24,10 @@ pub struct Progress {
     pub exit: Option<Exit>,
     /// The caller has it all, and the output has been deleted.
     pub released: bool,
+    /// The sandbox ran out of room for output, and the rest is dropped.
+    pub cut: bool,
+    /// Time past its limit that the command may take, since its caller was cut off.
+    pub excused: Duration,
 }
 
 pub struct Spool {
@@ -30,6 +35,8 @@ pub struct Spool {
     folder: PathBuf,
     pub progress: watch::Sender<Progress>,
     pub cancel: CancellationToken,
+    /// How many callers are attached.
+    pub attached: watch::Sender<usize>,
     input: mpsc::Sender<Chunk>,
 }
 
@@ -37,7 +44,17 @@ impl Spool {
     pub fn new(folder: &Path, id: CommandId, progress: Progress) -> (Self, mpsc::Receiver<Chunk>) {
         let (input, inputs) = mpsc::channel(4);
         let (progress, cancel) = (watch::Sender::new(progress), CancellationToken::new());
-        (Self { id, folder: folder.into(), progress, cancel, input }, inputs)
+        (
+            Self {
+                id,
+                folder: folder.into(),
+                progress,
+                cancel,
+                attached: watch::Sender::new(0),
+                input,
+            },
+            inputs,
+        )
     }
 
     /// Counts the output that an earlier run of the worker stored.
@@ -59,6 +76,15 @@ impl Spool {
             vec![0; usize::try_from(to - from).map_or(MAX_CHUNK, |left| left.min(MAX_CHUNK))];
         File::open(self.path(stream))?.read_exact_at(&mut data, from)?;
         Ok(data.into())
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        let progress = self.progress.borrow();
+        if progress.released {
+            0
+        } else {
+            OUTPUTS.iter().map(|&stream| progress.offsets[stream]).sum()
+        }
     }
 
     pub fn delete_output(&self) {

@@ -79,11 +79,12 @@ impl Qemu {
 fn machine(spec: &Spec, memory: &str) -> Vec<String> {
     let Spec { cpus, memory_mib, .. } = spec;
     let (template, disk) = (in_jail(file::TEMPLATE), in_jail(file::DISK));
-    // Five-level paging and `rep movsb` are both slow to emulate.
+    // Five-level paging and `rep movsb` are both slow to emulate. With a thread for each vCPU, QEMU
+    // can run stale code after the guest kernel has patched itself, and the guest then panics.
     let args = format!(
         "-nodefaults -no-user-config -display none -no-reboot -serial stdio
          -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
-         -accel tcg,tb-size=128 -cpu max,-la57,-erms,-fsrm -smp {cpus} -m {memory_mib}
+         -accel tcg,thread=single,tb-size=128 -cpu max,-la57,-erms,-fsrm -smp {cpus} -m {memory_mib}
          -machine microvm,memory-backend=ram,rtc=on
          -global virtio-mmio.force-legacy=false
          -object memory-backend-file,id=ram,size={memory_mib}M,{memory}

@@ -82,7 +82,7 @@ fn a_vmm_killed_from_outside_is_the_fault_of_the_fleet() {
     let fleet = Fleet::exclusive();
     let mut task = fleet.run("", "echo started; sleep 600").spawn();
     task.wait_for("started");
-    Footprint::of(&fleet).kill_vmms();
+    Footprint::of(&fleet).signal_vmms("KILL");
     assert_eq!(task.finish().expect(125).says("infra_error").text(), "started\n");
     // The warm VMs died too, and no task may be handed one of them.
     assert_eq!(fleet.run("", "echo next").ok(), "next\n");

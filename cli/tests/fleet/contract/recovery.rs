@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::process::Signal;
+
 use crate::harness::{Fleet, Footprint, Process, eventually, is_alive};
 
 fn numbers(range: std::ops::RangeInclusive<usize>) -> String {
@@ -112,4 +114,35 @@ fn churn_and_crashes_leave_nothing_on_the_host() {
     fleet.terminate();
     assert_eq!((host.jails(), host.cgroups(), host.mount_count()), (vec![], vec![], 0));
     assert_eq!(processes.into_iter().find(|&pid| is_alive(pid)), None);
+}
+
+#[test]
+fn waiting_for_input_through_an_outage_uses_none_of_the_time_limit() {
+    let fleet = Fleet::exclusive();
+    let mut task = fleet.run("--timeout 10s", "echo started; cat").with_stdin().spawn();
+    task.wait_for("started");
+    // With its caller frozen too, nobody comes back to the command for longer than its limit.
+    task.signal(Signal::STOP);
+    fleet.crash("scheduler-1");
+    std::thread::sleep(Duration::from_secs(11));
+    task.signal(Signal::CONT);
+    task.send("data");
+    task.close_stdin();
+    assert_eq!(task.finish().expect(0).text(), "started\ndata");
+}
+
+#[test]
+fn a_cancel_that_is_cut_off_by_a_restart_spares_the_sandbox() {
+    let fleet = Fleet::exclusive();
+    let sandbox = fleet.sandbox("");
+    let mut command = sandbox.exec("", "echo started; sleep 600").spawn();
+    command.wait_for("started");
+    let host = Footprint::of(&fleet);
+    host.signal_vmms("STOP");
+    command.signal(Signal::INT);
+    std::thread::sleep(Duration::from_secs(1));
+    fleet.crash("worker-1");
+    host.signal_vmms("CONT");
+    command.finish().expect(130);
+    sandbox.wait_until("! pgrep -x sleep >/dev/null");
 }

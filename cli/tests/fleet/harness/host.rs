@@ -15,7 +15,7 @@ pub struct Footprint {
 
 impl Footprint {
     pub fn of(fleet: &Fleet) -> Self {
-        let home = fs::read_link(fleet.path("worker-1/jails")).unwrap();
+        let home = fs::read_link(fleet.path("worker-1/data/jails")).unwrap();
         Self { key: home.file_name().unwrap().to_str().unwrap().into(), home }
     }
 
@@ -48,11 +48,11 @@ impl Footprint {
     }
 
     /// Each VMM has a user of its own, so this takes root.
-    pub fn kill_vmms(&self) {
+    pub fn signal_vmms(&self, signal: &str) {
         let pids: Vec<_> = self.processes().iter().map(i32::to_string).collect();
         assert!(!pids.is_empty(), "the worker's cgroups hold no process");
         let as_root = if rustix::process::geteuid().is_root() { "" } else { "sudo -n" };
-        let script = format!("{as_root} bash -c 'kill -KILL {}'", pids.join(" "));
+        let script = format!("{as_root} bash -c 'kill -{signal} {}'", pids.join(" "));
         assert!(Command::new("bash").args(["-c", &script]).status().unwrap().success());
     }
 }
