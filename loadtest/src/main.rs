@@ -1,14 +1,24 @@
 //! Measures Mayfly, each figure beside a baseline from the same run.
 
+mod batches;
 mod by_hand;
+mod cluster;
 mod dev;
+mod etcd;
+mod faults;
 mod measure;
+mod network;
+mod simulated;
+mod singles;
 mod start;
+mod work;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Parser;
+
+use self::measure::Measure;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -16,7 +26,7 @@ struct Cli {
     #[command(subcommand)]
     suite: Suite,
     /// Print a JSON array
-    #[arg(long, global = true)]
+    #[arg(long, global = true, overrides_with = "json")]
     json: bool,
 }
 
@@ -26,22 +36,46 @@ enum Suite {
     All,
     /// From a request to the first output, on real VMs
     Start(start::Args),
+    /// Throughput and memory of three replicas, with simulated workers
+    Batches(batches::Args),
+    /// Single submissions from many clients, against etcd
+    Singles(singles::Args),
+    /// How soon service is back after each kind of fault
+    Faults(faults::Args),
     #[command(hide = true)]
     ByHand(by_hand::Args),
+    #[command(hide = true)]
+    Workers(simulated::Args),
 }
 
 fn main() -> Result<()> {
     let Cli { suite, json } = Cli::parse();
-    let measures = match suite {
-        Suite::All => start::run(&defaults())?,
-        Suite::Start(args) => start::run(&args)?,
-        Suite::ByHand(args) => return by_hand::main(&args),
-    };
-    measure::print(&measures, json)
+    let words: Vec<_> = std::env::args().skip(1).collect();
+    match suite {
+        Suite::ByHand(args) => by_hand::main(&args),
+        Suite::Workers(args) => block_on(simulated::main(&args)),
+        suite => measure::print(&run(suite, &words)?, json),
+    }
 }
 
-fn defaults<T: Parser>() -> T {
-    T::parse_from([""])
+/// `words` are the arguments that name `suite`.
+fn run(suite: Suite, words: &[String]) -> Result<Vec<Measure>> {
+    match suite {
+        Suite::Start(args) => start::run(&args),
+        Suite::Batches(args) => network::isolated(words, || block_on(batches::run(&args))),
+        Suite::Singles(args) => network::isolated(words, || block_on(singles::run(&args))),
+        Suite::Faults(args) => network::isolated(words, || block_on(faults::run(&args))),
+        _ => {
+            let each = ["start", "batches", "singles", "faults"]
+                .map(|name| run(Cli::parse_from(["", name]).suite, &[name.into()]));
+            Ok(each.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+        }
+    }
+}
+
+/// One thread, so that the load takes as little as it can from what it measures.
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
 /// The `mayfly` that was built with this program.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 pub struct Measure {
     /// It ends with its unit.
     measure: String,
@@ -23,6 +23,10 @@ impl Measure {
 
     pub fn against(self, baseline: f64) -> Self {
         Self { baseline: Some(baseline), ..self }
+    }
+
+    pub fn at_least(self, target: f64) -> Self {
+        Self { target: Some(target), met: Some(self.value >= target), ..self }
     }
 
     pub fn at_most(self, target: f64) -> Self {

@@ -20,7 +20,7 @@ pub const SETTLE: Duration = Duration::from_millis(150);
 const POOL: u32 = 2;
 const WARM_UP: usize = 2;
 
-#[derive(clap::Parser)]
+#[derive(clap::Args)]
 pub struct Args {
     /// Of each figure
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
@@ -35,7 +35,7 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
     let dev = Dev::start(if emulate { &["--emulate"] } else { &[] })?;
     let mut by_hand = ByHand::start(emulate)?;
     let [mut api, mut cli, mut from_snapshot, mut straight]: [Samples; 4] = Default::default();
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    crate::block_on(async {
         let client = Client::new(&dev.config)?;
         for _ in 0..usize::from(args.samples) + WARM_UP {
             until_warm(&client).await?;

@@ -1,0 +1,73 @@
+//! How many single tasks three replicas accept each second, against etcd's rate of writes.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use futures_util::future::try_join_all;
+
+use crate::cluster::{Cluster, until};
+use crate::etcd::Etcd;
+use crate::measure::Measure;
+use crate::work;
+
+const CONNECTIONS: usize = 16;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Each has one request in flight
+    #[arg(long, default_value_t = 256)]
+    clients: usize,
+    #[arg(long, default_value_t = 10)]
+    seconds: u64,
+    /// Simulated, with 64 slots each
+    #[arg(long, default_value_t = 1000)]
+    workers: usize,
+}
+
+pub async fn run(args: &Args) -> Result<Vec<Measure>> {
+    let ours = Measure::new("singles/submits_per_s", mayfly(args).await?);
+    let Some(etcd) = Etcd::start().await? else {
+        eprintln!("etcd is not on PATH, so single submits have no baseline");
+        return Ok(vec![ours]);
+    };
+    let connections = try_join_all((0..CONNECTIONS).map(|_| etcd.connect_to_leader())).await?;
+    let theirs = rate(args, async |client, number| {
+        connections[client % CONNECTIONS].put(number, work::input(number)).await
+    })
+    .await?;
+    Ok(vec![ours.against(theirs).at_least(2.0 * theirs)])
+}
+
+/// The tasks are also placed, run and finished meanwhile.
+async fn mayfly(args: &Args) -> Result<f64> {
+    let cluster = Cluster::start(Vec::new()).await?;
+    let _workers = cluster.add_workers(None, "worker", args.workers, 0).await?;
+    let leader = cluster.leader().await?;
+    let connections =
+        (0..CONNECTIONS).map(|_| cluster.client([leader])).collect::<Result<Vec<_>>>()?;
+    let rate = rate(args, async |client, number| {
+        work::submit(&connections[client % CONNECTIONS], number).await.map(drop)
+    })
+    .await?;
+    let backlog = connections[0].list_sandboxes().await?.len();
+    anyhow::ensure!(
+        backlog as f64 <= rate,
+        "tasks were accepted faster than they ran: {backlog} are left"
+    );
+    until("every task has ended", async || Ok(connections[0].list_sandboxes().await?.is_empty()))
+        .await?;
+    Ok(rate)
+}
+
+async fn rate(args: &Args, write: impl AsyncFn(usize, u64) -> Result<()>) -> Result<f64> {
+    let (began, count) = (Instant::now(), Cell::new(0));
+    let keep_writing = async |client| {
+        while began.elapsed() < Duration::from_secs(args.seconds) {
+            write(client, count.replace(count.get() + 1)).await?;
+        }
+        anyhow::Ok(())
+    };
+    try_join_all((0..args.clients).map(&keep_writing)).await?;
+    Ok(count.get() as f64 / began.elapsed().as_secs_f64())
+}

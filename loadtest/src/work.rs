@@ -1,0 +1,82 @@
+//! Tasks for simulated workers: each has its own 256-byte input, and so its own 64-byte output.
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use mayfly_client::Client;
+use mayfly_proto::id;
+use mayfly_proto::public::{Batch, BatchTask, CreateBatchRequest, NewTask, TaskResult};
+use mayfly_proto::types::{Command, Inputs, Payload, Spec};
+
+/// It does not compress.
+pub fn input(number: u64) -> Bytes {
+    let mut input = vec![0; 256];
+    blake3::Hasher::new().update(&number.to_le_bytes()).finalize_xof().fill(&mut input);
+    input.into()
+}
+
+fn inputs(number: u64) -> Inputs {
+    Inputs {
+        stdin: Some(Payload { data: input(number), blob: String::new() }),
+        ..Inputs::default()
+    }
+}
+
+fn command() -> Option<Command> {
+    Some(Command { argv: vec!["b3sum".into(), "--no-names".into()], ..Command::default() })
+}
+
+pub fn check(number: u64, result: TaskResult) -> Result<()> {
+    let output = result.outputs.and_then(|outputs| outputs.stdout).unwrap_or_default().data;
+    ensure!(
+        output == id::digest(input(number)),
+        "task {number} has a wrong result: {:?}",
+        result.result
+    );
+    Ok(())
+}
+
+/// Returns the task's id.
+pub async fn submit(client: &Client, number: u64) -> Result<String> {
+    Ok(client
+        .submit_task(NewTask { command: command(), ..NewTask::default() }, inputs(number))
+        .await?)
+}
+
+pub async fn create_batch(client: &Client, tasks: u32) -> Result<Batch> {
+    Ok(client
+        .create_batch(CreateBatchRequest {
+            shapes: vec![Spec::default()],
+            tasks,
+            ..CreateBatchRequest::default()
+        })
+        .await?)
+}
+
+pub async fn upload(client: &Client, batch: &Batch) -> Result<()> {
+    let task = |number| BatchTask {
+        id: format!("task-{number}"),
+        shape: 0,
+        command: command(),
+        inputs: Some(inputs(number)),
+    };
+    Ok(client.upload_batch(batch, (0..u64::from(batch.tasks)).map(task)).await.map(drop)?)
+}
+
+/// Reads every result, and fails unless each task has exactly one, which is right.
+pub async fn collect(client: &Client, batch: &Batch) -> Result<()> {
+    let (mut seen, mut pages) =
+        (vec![false; batch.tasks as usize], client.batch_results(&batch.id, 0, true));
+    while let Some(page) = pages.next().await? {
+        for result in page.results {
+            let number: usize = result
+                .result
+                .as_ref()
+                .and_then(|result| result.id.strip_prefix("task-")?.parse().ok())
+                .context("a strange id")?;
+            ensure!(!std::mem::replace(&mut seen[number], true), "task {number} has two results");
+            check(number as u64, result)?;
+        }
+    }
+    ensure!(seen.iter().all(|&seen| seen), "a task has no result");
+    Ok(())
+}
