@@ -1,5 +1,7 @@
 //! The `mayfly` binary.
 
+mod backup;
+mod batch;
 mod connect;
 mod daemon;
 mod dev;
@@ -11,6 +13,7 @@ mod options;
 mod report;
 mod run;
 mod sandbox;
+mod tenant;
 mod terminal;
 mod units;
 
@@ -29,7 +32,13 @@ enum Cli {
     /// Keep a VM, and run commands in it
     #[command(subcommand)]
     Sandbox(sandbox::Action),
-    /// See the fleet's schedulers and workers
+    /// Run a file of tasks, each in a fresh VM
+    #[command(subcommand)]
+    Batch(batch::Action),
+    /// Manage tenants, with their keys, grants and quotas
+    #[command(subcommand)]
+    Tenant(tenant::Action),
+    /// See and manage the fleet's schedulers and workers
     #[command(subcommand)]
     Node(node::Action),
     /// Run a whole fleet on this machine, in the foreground
@@ -53,6 +62,8 @@ fn main() -> ExitCode {
     let outcome = match Cli::try_parse() {
         Ok(Cli::Run(args)) => as_client(run::run(args)),
         Ok(Cli::Sandbox(action)) => as_client(sandbox::run(action)),
+        Ok(Cli::Batch(action)) => as_client(batch::run(action)),
+        Ok(Cli::Tenant(action)) => as_client(tenant::run(action)),
         Ok(Cli::Node(action)) => as_client(node::run(action)),
         Ok(Cli::Dev(args)) => as_client(dev::run(args)),
         Ok(Cli::Scheduler(args)) => daemon::scheduler::run(args),

@@ -3,15 +3,22 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use mayfly_client::Client;
+use mayfly_proto::id::NodeName;
 use mayfly_proto::public::Node;
+use mayfly_proto::public::change::{Change, Cordon};
 use mayfly_proto::types::{Pool, Resources, Role};
 use serde::Serialize;
+use tokio::time::{sleep, timeout};
 
 use crate::listing::{Listing, Row};
 use crate::sandbox::SpecRow;
 use crate::units::show_mebibytes;
 use crate::{connect, terminal, units};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const LEAVING_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -26,6 +33,19 @@ pub enum Action {
         #[arg(long, value_name = "DURATION", value_parser = units::duration)]
         lifetime: Option<Duration>,
     },
+    /// Give a worker no new work
+    Cordon { name: NodeName },
+    /// Give a worker new work again
+    Uncordon { name: NodeName },
+    /// Cordon a worker, and wait until it runs nothing
+    Drain {
+        name: NodeName,
+        /// Cancel whatever still runs after this long [default: wait for ever]
+        #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+        deadline: Option<Duration>,
+    },
+    /// Take a node out of the fleet, and revoke its certificate
+    Remove { name: NodeName },
 }
 
 pub async fn run(action: Action) -> Result<ExitCode> {
@@ -41,8 +61,52 @@ pub async fn run(action: Action) -> Result<ExitCode> {
                 &client.create_join_token(role, lifetime).await?,
             ))?;
         }
+        Action::Cordon { name } => cordon(&client, &name, true).await?,
+        Action::Uncordon { name } => cordon(&client, &name, false).await?,
+        Action::Drain { name, deadline } => drain(&client, &name, deadline).await?,
+        Action::Remove { name } => remove(&client, &name).await?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+async fn cordon(client: &Client, name: &NodeName, cordoned: bool) -> Result<()> {
+    Ok(client.administer(Change::Cordon(Cordon { worker: name.to_string(), cordoned })).await?)
+}
+
+async fn drain(client: &Client, name: &NodeName, deadline: Option<Duration>) -> Result<()> {
+    cordon(client, name, true).await?;
+    let emptied = || wait_while(client, name, |worker| worker.sandboxes > 0);
+    if let Ok(emptied) = timeout(deadline.unwrap_or(Duration::MAX), emptied()).await {
+        return emptied;
+    }
+    terminal::complain(format_args!("the deadline has passed; cancelling what {name} still runs"));
+    client.administer(Change::Evict(name.to_string())).await?;
+    emptied().await
+}
+
+async fn remove(client: &Client, name: &NodeName) -> Result<()> {
+    // The fleet takes the removal of an unknown name for a repeated request.
+    ensure!(
+        find(client, name).await?.is_some(),
+        "there is no node {name}; `mayfly node list` shows the names"
+    );
+    client.administer(Change::RemoveNode(name.to_string())).await?;
+    let left = timeout(LEAVING_PATIENCE, wait_while(client, name, |_| true)).await;
+    left.ok()
+        .with_context(|| format!("{name} leaves as soon as most of the other schedulers are up"))?
+        .with_context(|| format!("{name} was told to leave, but nobody confirms that it has"))
+}
+
+async fn find(client: &Client, name: &NodeName) -> Result<Option<Node>> {
+    Ok(client.list_nodes().await?.into_iter().find(|node| node.name == name.as_str()))
+}
+
+/// Also returns if the node is gone.
+async fn wait_while(client: &Client, name: &NodeName, holds: fn(Node) -> bool) -> Result<()> {
+    while find(client, name).await?.is_some_and(holds) {
+        sleep(POLL_INTERVAL).await;
+    }
+    Ok(())
 }
 
 #[derive(Serialize)]
@@ -61,6 +125,7 @@ struct WorkerRow {
     kernel: String,
     vmm_version: String,
     templates: Vec<String>,
+    labels: Vec<String>,
     capacity: ResourcesRow,
     used: ResourcesRow,
     sandboxes: u32,
@@ -93,6 +158,7 @@ impl From<Node> for NodeRow {
             kernel: worker.kernel,
             vmm_version: worker.vmm_version,
             templates: worker.templates,
+            labels: worker.labels,
             capacity: resources(worker.capacity),
             used: resources(used),
             sandboxes,

@@ -34,26 +34,32 @@ pub struct SpecOptions {
     labels: Vec<String>,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Profile {
+#[derive(Clone, Copy, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Profile {
     /// An ordinary user, who can write only to /task, /tmp and its home
     Strict,
     /// Root inside the guest; the tenant needs a grant
     Root,
 }
 
+impl From<Profile> for i32 {
+    fn from(profile: Profile) -> Self {
+        match profile {
+            Profile::Strict => types::Profile::Strict.into(),
+            Profile::Root => types::Profile::Root.into(),
+        }
+    }
+}
+
 impl SpecOptions {
     pub fn spec(self) -> Spec {
-        let profile = match self.profile {
-            Profile::Strict => types::Profile::Strict,
-            Profile::Root => types::Profile::Root,
-        };
         Spec {
             template: self.template.unwrap_or_default(),
             cpus: self.cpus.unwrap_or_default(),
             memory_mib: self.memory.unwrap_or_default(),
             disk_mib: self.disk.unwrap_or_default(),
-            profile: profile.into(),
+            profile: self.profile.into(),
             labels: self.labels,
         }
     }
@@ -77,12 +83,19 @@ pub struct CommandOptions {
     /// Bring a file or folder back afterwards; a relative SRC is under /task
     #[arg(long, value_name = "SRC[:DST]")]
     pub output: Vec<Transfer>,
-    /// Drop what stdout, or stderr, prints beyond this [default: 128M]
+    /// Drop what stdout, or stderr, prints beyond this [default: 128M; in a batch, 1M]
     #[arg(long, value_name = "SIZE", value_parser = units::bytes)]
     max_output: Option<u64>,
     /// The most processes and threads at one time [default: 1024]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     max_processes: Option<u32>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The command")]
+pub struct RunOptions {
+    #[command(flatten)]
+    pub command: CommandOptions,
     /// Run at most once, however often the request is repeated with this key
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     pub idempotency_key: Option<String>,
@@ -94,13 +107,13 @@ pub struct CommandOptions {
     pub json: bool,
     /// The program and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
-    argv: Vec<String>,
+    pub argv: Vec<String>,
 }
 
 impl CommandOptions {
-    pub fn command(&self) -> Command {
+    pub fn command(&self, argv: Vec<String>) -> Command {
         Command {
-            argv: self.argv.clone(),
+            argv,
             env: self.env.iter().cloned().collect(),
             cwd: self.cwd.clone().unwrap_or_default(),
             timeout_ms: self.timeout.map_or(0, |timeout| saturate(timeout.as_millis())),
@@ -110,6 +123,13 @@ impl CommandOptions {
             ..Command::default()
         }
     }
+}
+
+#[derive(clap::Args)]
+pub struct Priority {
+    /// Higher goes first, among your tenant's waiting work
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    pub priority: i32,
 }
 
 fn variable(text: &str) -> Result<(String, String)> {

@@ -5,11 +5,20 @@ use std::borrow::Cow;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mayfly_proto::types::{Exit, Outcome, RunResult};
 use serde::Serialize;
+use serde_json::value::RawValue;
+
+/// A batch's line may name its task with a number, which is given back digit for digit.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Id<'a> {
+    Text(&'a str),
+    Number(&'a RawValue),
+}
 
 /// A result as JSON.
 #[derive(Serialize)]
 pub struct Report<'a> {
-    pub id: &'a str,
+    pub id: Id<'a>,
     outcome: &'static str,
     exit_code: Option<i32>,
     signal: Option<i32>,
@@ -35,10 +44,9 @@ pub struct Report<'a> {
 impl<'a> Report<'a> {
     pub fn new(result: &'a RunResult, stdout: &'a [u8], stderr: &'a [u8]) -> Self {
         let exit = result.exit.clone().unwrap_or_default();
-        let exact = |data| str::from_utf8(data).is_err().then(|| BASE64_STANDARD.encode(data));
         let millis = |micros: u64| micros as f64 / 1000.0;
         Self {
-            id: &result.id,
+            id: Id::Text(&result.id),
             outcome: exit.outcome().name(),
             exit_code: exit.exit_code,
             signal: exit.signal,
@@ -58,6 +66,11 @@ impl<'a> Report<'a> {
             run_ms: millis(exit.run_us),
         }
     }
+}
+
+/// The bytes as base64, if they are not UTF-8.
+pub fn exact(data: &[u8]) -> Option<String> {
+    str::from_utf8(data).is_err().then(|| BASE64_STANDARD.encode(data))
 }
 
 /// What happened, where the exit status alone would not tell. It may hold a guest's text.

@@ -1,7 +1,7 @@
 //! `mayfly sandbox`: VMs that outlive one command.
 
 use std::process::ExitCode;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
@@ -11,7 +11,7 @@ use mayfly_proto::types::Spec;
 use serde::Serialize;
 
 use crate::listing::{Listing, Row};
-use crate::options::{CommandOptions, SpecOptions};
+use crate::options::{Priority, RunOptions, SpecOptions};
 use crate::{connect, run, terminal, units};
 
 #[derive(clap::Subcommand)]
@@ -25,13 +25,15 @@ pub enum Action {
         #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
         idempotency_key: Option<String>,
         #[command(flatten)]
+        priority: Priority,
+        #[command(flatten)]
         spec: SpecOptions,
     },
     /// Run a command in a sandbox
     Exec {
         id: SandboxId,
         #[command(flatten)]
-        command: CommandOptions,
+        command: RunOptions,
     },
     /// End sandboxes or tasks
     Kill {
@@ -46,7 +48,8 @@ pub async fn run(action: Action) -> Result<ExitCode> {
     let client = connect::client()?;
     let mut status = ExitCode::SUCCESS;
     match action {
-        Action::Create { lifetime, idempotency_key, spec } => {
+        Action::Create { lifetime, idempotency_key, priority, spec } => {
+            let client = client.with_priority(priority.priority);
             let key = idempotency_key.as_deref();
             let sandbox = client.create_sandbox(spec.spec(), lifetime, key).await?;
             terminal::print_line(terminal::escape(&sandbox.id))?;
@@ -104,9 +107,6 @@ struct SandboxRow {
 
 impl From<Sandbox> for SandboxRow {
     fn from(sandbox: Sandbox) -> Self {
-        // RFC 3339 has no years past 9999.
-        const LAST_UNIX_MS: u64 = 253_402_300_799_000;
-        let created = UNIX_EPOCH + Duration::from_millis(sandbox.created_unix_ms.min(LAST_UNIX_MS));
         Self {
             kind: if sandbox.task { "task" } else { "sandbox" },
             state: match sandbox.state() {
@@ -116,7 +116,7 @@ impl From<Sandbox> for SandboxRow {
                 SandboxState::Ended => "ended",
             },
             isolation: sandbox.isolation().name(),
-            created: humantime::format_rfc3339_seconds(created).to_string(),
+            created: units::show_time(sandbox.created_unix_ms),
             id: sandbox.id,
             spec: sandbox.spec.unwrap_or_default().into(),
             worker: sandbox.worker,

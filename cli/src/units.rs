@@ -1,6 +1,6 @@
 //! Sizes and durations as people write them. Zero is refused, as the wire takes it for "the default".
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use mayfly_proto::limits::MIB;
@@ -35,6 +35,18 @@ pub fn show_mebibytes(size: u64) -> String {
         1024.. if size.is_multiple_of(1024) => format!("{}G", size / 1024),
         _ => format!("{size}M"),
     }
+}
+
+pub fn show_time(unix_ms: u64) -> String {
+    // RFC 3339 has no years past 9999.
+    const LAST_UNIX_MS: u64 = 253_402_300_799_000;
+    let time = UNIX_EPOCH + Duration::from_millis(unix_ms.min(LAST_UNIX_MS));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// To the second, rounded up.
+pub fn show_duration(ms: u64) -> String {
+    humantime::format_duration(Duration::from_secs(ms.div_ceil(1000))).to_string()
 }
 
 fn is_bare_number(text: &str) -> bool {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use mayfly_proto::id;
 use mayfly_proto::limits::MAX_BLOB_PIECE;
 use mayfly_proto::public::BlobRequest;
-use mayfly_proto::types::{BlobPiece, Empty, Payload};
+use mayfly_proto::types::{BlobPiece, Empty};
 use tonic::{Response, Status, Streaming};
 
 use crate::retry::Attempts;
@@ -34,11 +34,6 @@ impl Client {
             return Err(Error::Protocol(format!("the blob {digest} does not match its digest")));
         }
         Ok(data.into())
-    }
-
-    /// A payload's bytes, wherever they are.
-    pub async fn read(&self, payload: Payload) -> Result<Bytes, Error> {
-        if payload.blob.is_empty() { Ok(payload.data) } else { self.get_blob(&payload.blob).await }
     }
 
     /// Overwrites `file` with a backup of every write that was acknowledged before this call.

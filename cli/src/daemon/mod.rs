@@ -42,7 +42,7 @@ impl NodeOptions {
     }
 }
 
-fn name_or_default(name: Option<NodeName>, role: &str) -> Result<NodeName> {
+pub fn name_or_default(name: Option<NodeName>, role: &str) -> Result<NodeName> {
     let from_host = || {
         let host = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
         let first = host.split('.').next().unwrap_or_default().replace('_', "-");

@@ -14,21 +14,25 @@ use tokio::net::TcpListener;
 use tonic::transport::Identity;
 
 use super::NodeOptions;
-use crate::units;
+use crate::{backup, units};
 
 /// In the scheduler's folder: the public address that it last listened on.
 pub const PUBLIC_ADDRESS_FILE: &str = "public-address";
+pub const DEFAULT_FLEET_ADDRESS: &str = "127.0.0.1:7071";
 const FLEET_ADDRESS_FILE: &str = "fleet-address";
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub struct Args {
+    #[command(subcommand)]
+    action: Option<backup::Action>,
     #[command(flatten)]
     node: NodeOptions,
     /// Where it serves users; port 0 picks a free one and keeps it
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:7070")]
     listen: SocketAddr,
     /// Where it serves other nodes
-    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:7071")]
+    #[arg(long, value_name = "IP:PORT", default_value = DEFAULT_FLEET_ADDRESS)]
     fleet_listen: SocketAddr,
     /// The certificate chain for users, in PEM; needed unless --listen is on loopback
     #[arg(long, value_name = "FILE", requires = "tls_key")]
@@ -60,6 +64,9 @@ fn certificate_lifetime(text: &str) -> Result<Duration> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    if let Some(action) = args.action {
+        return crate::as_client(backup::run(action));
+    }
     super::start_logging(args.node.lifeline);
     super::serve(serve(args))
 }

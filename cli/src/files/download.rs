@@ -38,11 +38,7 @@ impl Download {
             return Ok(None);
         }
         let outputs = outputs.iter().map(Output::new).collect::<Result<_>>()?;
-        // /tmp is often held in memory.
-        let folder = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
-        let spool = tempfile::tempfile_in(folder).or_else(|_| tempfile::tempfile());
-        let spool = spool.context("can't make a temporary file for the outputs; set TMPDIR")?;
-        Ok(Some(Self { outputs, spool }))
+        Ok(Some(Self { outputs, spool: super::scratch()? }))
     }
 
     pub fn receive(&mut self, data: &[u8]) -> Result<()> {
@@ -91,7 +87,7 @@ fn read_archive(reader: impl Read, outputs: &mut [Output]) -> Result<()> {
 }
 
 /// Splits an entry's name into its output and the path inside that.
-fn locate<'a>(name: &Path, outputs: &'a mut [Output]) -> Option<(&'a mut Output, PathBuf)> {
+pub(super) fn locate<'a, T>(name: &Path, outputs: &'a mut [T]) -> Option<(&'a mut T, PathBuf)> {
     let mut names = name.components().map(|component| match component {
         Component::Normal(name) => Some(name),
         _ => None,

@@ -5,18 +5,21 @@
 
 mod destination;
 mod download;
+mod gather;
 mod upload;
 
+use std::fs::File;
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 pub use download::Download;
+pub use gather::Gathered;
 pub use upload::Upload;
 
 /// `SRC[:DST]`. The last colon divides them, so SRC may hold one if DST is given.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Transfer {
     pub source: String,
     destination: String,
@@ -26,6 +29,10 @@ impl Transfer {
     /// The source's own name. Paths such as `.` have none.
     fn name(&self) -> &str {
         last_name(&self.source)
+    }
+
+    pub fn is_renamed(&self) -> bool {
+        self.destination != self.name()
     }
 
     fn destination_ends_as_a_folder(&self) -> bool {
@@ -41,6 +48,14 @@ impl FromStr for Transfer {
         ensure!(!source.is_empty() && !destination.is_empty(), "write SRC or SRC:DST");
         Ok(Self { source: source.into(), destination: destination.into() })
     }
+}
+
+/// A file with no name, which nobody else can open.
+pub fn scratch() -> Result<File> {
+    // /tmp is often held in memory.
+    let folder = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
+    let file = tempfile::tempfile_in(folder).or_else(|_| tempfile::tempfile());
+    file.context("can't make a temporary file; set TMPDIR")
 }
 
 fn last_name(path: &str) -> &str {

@@ -9,7 +9,7 @@
 
 mod feed;
 mod relay;
-mod signals;
+pub mod signals;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -22,7 +22,7 @@ use tokio::time::timeout;
 
 use crate::dev::Embedded;
 use crate::files::{Download, Upload};
-use crate::options::{CommandOptions, SpecOptions};
+use crate::options::{Priority, RunOptions, SpecOptions};
 use crate::terminal;
 use feed::Feeds;
 use relay::Relay;
@@ -37,16 +37,20 @@ const RESULT_PATIENCE: Duration = Duration::from_secs(5);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
+    priority: Priority,
+    #[command(flatten)]
     spec: SpecOptions,
     #[command(flatten)]
-    command: CommandOptions,
+    command: RunOptions,
 }
 
-pub async fn run(Args { spec, command }: Args) -> Result<ExitCode> {
+pub async fn run(
+    Args { priority: Priority { priority }, spec, command }: Args,
+) -> Result<ExitCode> {
     let place = Place::FreshVm(spec.spec());
     let mut job = Job::prepare(command)?;
     if let Some(config) = Config::from_env()? {
-        return job.execute(&Client::new(&config)?, place).await;
+        return job.execute(&Client::new(&config)?.with_priority(priority), place).await;
     }
     let mut fleet = Embedded::new()?;
     let start_and_execute = async {
@@ -54,14 +58,14 @@ pub async fn run(Args { spec, command }: Args) -> Result<ExitCode> {
             config = fleet.start() => config?,
             () = job.signals.first() => return Ok(INTERRUPTED.into()),
         };
-        job.execute(&Client::new(&config)?, place).await
+        job.execute(&Client::new(&config)?.with_priority(priority), place).await
     };
     let status = start_and_execute.await;
     fleet.stop().await;
     status
 }
 
-pub async fn exec(client: &Client, id: SandboxId, options: CommandOptions) -> Result<ExitCode> {
+pub async fn exec(client: &Client, id: SandboxId, options: RunOptions) -> Result<ExitCode> {
     Job::prepare(options)?.execute(client, Place::Sandbox(id)).await
 }
 
@@ -71,17 +75,17 @@ enum Place {
 }
 
 struct Job {
-    options: CommandOptions,
+    options: RunOptions,
     upload: Option<Upload>,
     download: Option<Download>,
     signals: Signals,
 }
 
 impl Job {
-    fn prepare(options: CommandOptions) -> Result<Self> {
+    fn prepare(options: RunOptions) -> Result<Self> {
         Ok(Self {
-            upload: Upload::plan(&options.copy)?,
-            download: Download::plan(&options.output)?,
+            upload: Upload::plan(&options.command.copy)?,
+            download: Download::plan(&options.command.output)?,
             signals: Signals::catch().context("can't catch signals")?,
             options,
         })
@@ -90,7 +94,8 @@ impl Job {
     async fn execute(self, client: &Client, place: Place) -> Result<ExitCode> {
         let Self { options, upload, download, mut signals } = self;
         let (feeds, input) = Feeds::start(!options.no_stdin, upload);
-        let (command, key) = (options.command(), options.idempotency_key.as_deref());
+        let (command, key) =
+            (options.command.command(options.argv), options.idempotency_key.as_deref());
         let mut run = match place {
             Place::FreshVm(spec) => client.run(spec, command, input, key),
             Place::Sandbox(id) => client.exec(&id, command, input, key),
@@ -143,6 +148,6 @@ async fn cancel(mut run: Run, mut relay: Relay) {
     let _ = timeout(RESULT_PATIENCE, wind_down).await;
 }
 
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.expect("blocking work runs to its end")
 }

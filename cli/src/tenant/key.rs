@@ -1,0 +1,118 @@
+//! `mayfly tenant key`. A key is made here, and the fleet is told only its digest.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use mayfly_client::Client;
+use mayfly_proto::id::{self, TenantName};
+use mayfly_proto::public::change::Change;
+use mayfly_proto::public::{Key, Scope};
+use mayfly_proto::unix_ms;
+use serde::Serialize;
+
+use super::{one_of, tenants, unix_ms_after};
+use crate::listing::{Listing, Row};
+use crate::{terminal, units};
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// Make a key, and print it this once
+    Create {
+        tenant: TenantName,
+        /// `read` only looks, `run` also starts and stops work, and `admin` rules the whole fleet
+        #[arg(long, default_value = "run", value_parser = one_of([Scope::Read, Scope::Run, Scope::Admin], Scope::name))]
+        scope: Scope,
+        /// What it is for
+        #[arg(long)]
+        label: Option<String>,
+        /// How long it lasts [default: for ever]
+        #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+        expires: Option<Duration>,
+    },
+    /// List keys by their ids
+    List {
+        tenant: Option<TenantName>,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Refuse a key from now on
+    Revoke { id: String },
+}
+
+pub async fn run(client: &Client, action: Action) -> Result<()> {
+    match action {
+        Action::Create { tenant, scope, label, expires } => {
+            create(client, &tenant, scope, label.unwrap_or_default(), expires).await
+        }
+        Action::List { tenant, listing } => {
+            let keys =
+                tenants(client, tenant.as_ref()).await?.into_iter().flat_map(|tenant| tenant.keys);
+            listing.print(&Vec::from_iter(keys.map(KeyRow::from)))
+        }
+        Action::Revoke { id } => Ok(client.administer(Change::RevokeKey(id)).await?),
+    }
+}
+
+pub async fn create(
+    client: &Client,
+    tenant: &TenantName,
+    scope: Scope,
+    label: String,
+    expires: Option<Duration>,
+) -> Result<()> {
+    let secret = id::new_api_key();
+    let digest = id::digest(&secret);
+    let key = Key {
+        digest: digest.clone(),
+        tenant: tenant.to_string(),
+        scope: scope.into(),
+        label,
+        expires_unix_ms: expires.map_or(0, unix_ms_after),
+        revoked: false,
+    };
+    client.administer(Change::AddKey(key)).await?;
+    terminal::complain(format_args!(
+        "this key is not shown again; its id is {}",
+        id::key_id(&digest)
+    ));
+    terminal::print_line(secret)
+}
+
+#[derive(Serialize)]
+struct KeyRow {
+    id: String,
+    tenant: String,
+    scope: &'static str,
+    state: &'static str,
+    expires: Option<String>,
+    label: String,
+}
+
+impl From<Key> for KeyRow {
+    fn from(key: Key) -> Self {
+        let expires = Some(key.expires_unix_ms).filter(|&ms| ms > 0);
+        Self {
+            id: id::key_id(&key.digest).into(),
+            scope: key.scope().name(),
+            state: match expires {
+                _ if key.revoked => "revoked",
+                Some(ms) if ms < unix_ms() => "expired",
+                _ => "live",
+            },
+            expires: expires.map(units::show_time),
+            tenant: key.tenant,
+            label: key.label,
+        }
+    }
+}
+
+impl Row for KeyRow {
+    const HEADINGS: &[&str] = &["ID", "TENANT", "SCOPE", "STATE", "EXPIRES", "LABEL"];
+
+    fn cells(&self) -> Vec<String> {
+        let Self { id, tenant, scope, state, expires, label } = self;
+        [id, tenant, *scope, *state, expires.as_deref().unwrap_or_default(), label]
+            .map(String::from)
+            .into()
+    }
+}
