@@ -5,6 +5,8 @@ mod control;
 mod driver;
 mod handle;
 mod peers;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 mod watchers;
 
@@ -136,13 +138,12 @@ impl Running {
         if self.scheduler.ask(|replica| replica.hand_over()).await.unwrap_or(false) {
             let (mut standing, own) =
                 (self.scheduler.0.standing.subscribe(), self.scheduler.0.raft_id);
-            drop(
-                timeout(
-                    HANDOVER_LIMIT,
-                    standing.wait_for(|standing| ![0, own].contains(&standing.leader)),
-                )
-                .await,
-            );
+            let handed_over = async {
+                drop(standing.wait_for(|standing| ![0, own].contains(&standing.leader)).await);
+                // The heir serves once its first entry is committed, which may take this disk.
+                self.scheduler.barrier().await
+            };
+            drop(timeout(HANDOVER_LIMIT, handed_over).await);
         }
     }
 }
