@@ -84,6 +84,6 @@ impl Blobs {
             file.read_exact_at(&mut data, offset)?;
             client.put_blob(data.into()).await.map(drop).context("can't send an input")
         };
-        stream::iter(spans.map(Ok)).try_for_each_concurrent(AT_ONCE, |span| send(span)).await
+        stream::iter(spans.map(Ok)).try_for_each_concurrent(AT_ONCE, send).await
     }
 }

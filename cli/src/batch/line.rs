@@ -1,7 +1,6 @@
 //! One line of a batch file, as a task.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU32;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -51,7 +50,7 @@ struct Line<'a> {
     stdin_base64: Option<String>,
     env: Option<Texts>,
     template: Option<String>,
-    cpus: Option<NonZeroU32>,
+    cpus: Option<Value>,
     memory: Option<Value>,
     disk: Option<Value>,
     profile: Option<Profile>,
@@ -59,7 +58,7 @@ struct Line<'a> {
     timeout: Option<Value>,
     cwd: Option<String>,
     max_output: Option<Value>,
-    max_processes: Option<NonZeroU32>,
+    max_processes: Option<Value>,
     copy: Option<Vec<String>>,
     output: Option<Vec<String>>,
 }
@@ -80,7 +79,7 @@ pub fn parse(
     let (id, Defaults { spec, command, copy }) = (id::encode(line.id, number)?, defaults);
     let spec = Spec {
         template: line.template.unwrap_or_else(|| spec.template.clone()),
-        cpus: line.cpus.map_or(spec.cpus, Into::into),
+        cpus: amount("cpus", line.cpus, count)?.unwrap_or(spec.cpus),
         memory_mib: amount("memory", line.memory, units::mebibytes)?.unwrap_or(spec.memory_mib),
         disk_mib: amount("disk", line.disk, units::mebibytes)?.unwrap_or(spec.disk_mib),
         profile: line.profile.map_or(spec.profile, Into::into),
@@ -94,7 +93,8 @@ pub fn parse(
         cwd: line.cwd.unwrap_or_else(|| command.cwd.clone()),
         max_output: amount("max_output", line.max_output, units::bytes)?
             .unwrap_or(command.max_output),
-        max_processes: line.max_processes.map_or(command.max_processes, Into::into),
+        max_processes: amount("max_processes", line.max_processes, count)?
+            .unwrap_or(command.max_processes),
         outputs: outputs.unwrap_or_else(|| command.outputs.clone()),
         ..command.clone()
     };
@@ -148,7 +148,7 @@ impl<'a> Line<'a> {
     }
 }
 
-/// A size or a duration, as its flag takes it. A bare number then gets the flag's advice.
+/// A count, a size or a duration, as its flag takes it. A bare number then gets the flag's advice.
 fn amount<T>(
     key: &'static str,
     value: Option<Value>,
@@ -159,6 +159,12 @@ fn amount<T>(
         other => parse(&other.to_string()),
     };
     value.map(parse).transpose().context(key)
+}
+
+/// A data frame writes 2 as 2.0 in any column that has a gap.
+fn count(text: &str) -> Result<u32> {
+    let count = text.strip_suffix(".0").unwrap_or(text).parse().ok().filter(|&count| count > 0);
+    count.with_context(|| format!("{text:.40} is not a whole number from 1"))
 }
 
 fn transfers(key: &'static str, texts: Option<Vec<String>>) -> Result<Option<Vec<Transfer>>> {
