@@ -5,7 +5,22 @@
 
 mod harness;
 
+/// Whole fleets of their own, whatever runs the VMs. They always use QEMU.
+mod cluster {
+    mod backups;
+    mod batch_files;
+    mod batches;
+    mod damage;
+    mod human_eval;
+    mod membership;
+    mod quotas;
+    mod replicas;
+    mod tenants;
+    mod workers;
+}
+
 mod contract {
+    mod batches;
     mod files;
     mod fleets;
     mod interrupts;

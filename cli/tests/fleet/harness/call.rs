@@ -1,7 +1,7 @@
 //! One run of the binary.
 
 use std::ffi::OsStr;
-use std::io::{Read, Write};
+use std::io::{Read, Seek, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -47,6 +47,14 @@ impl Call {
         self
     }
 
+    /// Stdin is then these bytes.
+    pub fn given(mut self, data: impl AsRef<[u8]>) -> Self {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(data.as_ref()).and_then(|()| file.rewind()).unwrap();
+        self.0.stdin(file);
+        self
+    }
+
     /// Sets what SIGHUP does, whatever the suite itself inherited.
     pub fn on_hangup(mut self, action: libc::sighandler_t) -> Self {
         // SAFETY: `signal` may be called between fork and exec.
@@ -82,6 +90,18 @@ impl Call {
     #[track_caller]
     pub fn ok(self) -> String {
         self.finish().expect(0).text()
+    }
+
+    /// The one line that a call prints, such as an id or a key.
+    #[track_caller]
+    pub fn word(self) -> String {
+        self.ok().trim_end().into()
+    }
+
+    #[track_caller]
+    pub fn refused(self, words: &str) {
+        let end = self.finish().mentions(words);
+        assert!(matches!(end.status, Some(1 | 125)), "{:?}: {}", end.status, end.stderr);
     }
 }
 
@@ -185,6 +205,13 @@ impl Finished {
         let stderr = &self.stderr;
         assert!(stderr.starts_with("mayfly: ") && stderr.lines().count() == 1, "{stderr:?}");
         assert!(stderr.contains(words), "no {words:?} in {stderr:?}");
+        self
+    }
+
+    /// Stderr must have these words somewhere.
+    #[track_caller]
+    pub fn mentions(self, words: &str) -> Self {
+        assert!(self.stderr.contains(words), "no {words:?} in {:?}", self.stderr);
         self
     }
 

@@ -1,15 +1,21 @@
 //! Local fleets, and calls of the binary against them.
 
+mod batch;
 mod call;
+mod cluster;
 mod fleet;
 mod host;
+mod node;
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+pub use batch::{by_id, lines, scripts};
 pub use call::{Call, Process, mayfly};
+pub use cluster::{Cluster, User};
 pub use fleet::{Fleet, isolation};
 pub use host::{Footprint, is_alive};
+pub use node::Node;
 
 /// The only size beside the default, since each size costs a snapshot.
 pub const SMALL: &str = "--cpus 2 --memory 256M --disk 64M";
