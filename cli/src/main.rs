@@ -23,6 +23,9 @@ use anyhow::Result;
 use clap::Parser;
 use mayfly_worker::{image, jail};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Runs untrusted code, each task in its own microVM
 #[derive(Parser)]
 #[command(name = "mayfly", version)]
@@ -59,6 +62,13 @@ enum Cli {
 }
 
 fn main() -> ExitCode {
+    // A daemon that has broken an invariant must stop and recover from disk, not limp on. As a
+    // setting of the profile, this would have tests build every dependency a second time.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
     let outcome = match Cli::try_parse() {
         Ok(Cli::Run(args)) => as_client(run::run(args)),
         Ok(Cli::Sandbox(action)) => as_client(sandbox::run(action)),

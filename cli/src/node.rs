@@ -79,7 +79,7 @@ async fn drain(client: &Client, name: &NodeName, deadline: Option<Duration>) -> 
     if let Ok(emptied) = timeout(deadline.unwrap_or(Duration::MAX), emptied()).await {
         return emptied;
     }
-    terminal::complain(format_args!("the deadline has passed; cancelling what {name} still runs"));
+    terminal::complain(format_args!("the deadline has passed; stopping what {name} still runs"));
     client.administer(Change::Evict(name.to_string())).await?;
     emptied().await
 }

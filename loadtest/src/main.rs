@@ -20,6 +20,9 @@ use clap::Parser;
 
 use self::measure::Measure;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[derive(Parser)]
 #[command(version, about)]
 struct Cli {

@@ -12,6 +12,7 @@ import signal
 import struct
 import sys
 import threading
+from collections.abc import Callable, Iterator
 
 STDIN, STDOUT, STDERR, BOOTED, EXITED = range(5)
 HEADER = struct.Struct("<BI")
@@ -19,25 +20,24 @@ BOOT_SECONDS = 180
 INFRA_ERROR = 125
 
 
-def write_all(fd, data):
+def write_all(fd: int, data: bytes) -> None:
     while data:
         data = data[os.write(fd, data) :]
 
 
 class Port:
-    def __init__(self, fd):
+    def __init__(self, fd: int) -> None:
         self.fd = fd
         self.reader = open(fd, "rb", closefd=False)
         self.sending = threading.Lock()
 
-    def send(self, kind, data=b""):
+    def send(self, kind: int, data: bytes = b"") -> None:
         with self.sending:
             write_all(self.fd, HEADER.pack(kind, len(data)) + data)
 
-    def send_stream(self, kind, fd):
+    def send_stream(self, kind: int, fd: int) -> None:
         """Ends with an empty frame, also when the stream cannot be read."""
-        data = True
-        while data:
+        while True:
             try:
                 data = os.read(fd, 32768 - HEADER.size)
             except OSError:
@@ -46,8 +46,10 @@ class Port:
                 self.send(kind, data)
             except ConnectionError:
                 return
+            if not data:
+                return
 
-    def frames(self):
+    def frames(self) -> Iterator[tuple[int, bytes]]:
         try:
             while len(header := self.reader.read(HEADER.size)) == HEADER.size:
                 kind, size = HEADER.unpack(header)
@@ -56,13 +58,13 @@ class Port:
             return
 
 
-def in_background(function, *args):
+def in_background(function: Callable[..., None], *args: object) -> threading.Thread:
     thread = threading.Thread(target=function, args=args, daemon=True)
     thread.start()
     return thread
 
 
-def feed(port, stdin):
+def feed(port: Port, stdin: int) -> None:
     try:
         for _, data in port.frames():
             if not data:
@@ -73,7 +75,7 @@ def feed(port, stdin):
     os.close(stdin)
 
 
-def inside():
+def inside() -> int:
     (device,) = os.listdir("/sys/class/virtio-ports")
     port = Port(os.open(f"/dev/{device}", os.O_RDWR))
     port.send(BOOTED)
@@ -111,9 +113,10 @@ def inside():
     code = os.waitstatus_to_exitcode(ended[1])
     port.send(EXITED, bytes([code if code >= 0 else 128 - code]))
     signal.pause()
+    return INFRA_ERROR
 
 
-def outside(qemu):
+def outside(qemu: list[str]) -> int:
     # Imported here because they are slow to load under emulation.
     import socket
     import subprocess

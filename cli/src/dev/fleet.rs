@@ -30,6 +30,7 @@ pub struct Shape {
     pub schedulers: usize,
     pub workers: usize,
     pub pool: usize,
+    pub cpus: Option<u32>,
     pub emulate: bool,
     pub worker_grace: Option<String>,
 }
@@ -117,6 +118,7 @@ impl Fleet {
             }
             Role::Worker => {
                 args.push(format!("--pool={}", shape.pool));
+                args.extend(shape.cpus.map(|cpus| format!("--cpus={cpus}")));
                 args.extend(shape.emulate.then(|| "--emulate".into()));
                 &mut self.workers
             }

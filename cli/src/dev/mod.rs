@@ -29,6 +29,9 @@ pub struct Args {
     /// The fewest VMs that each worker keeps warm; 0 turns all pools off
     #[arg(long, value_name = "N", default_value_t = 2)]
     pool: usize,
+    /// The CPUs that each worker offers [default: all]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
     /// Run VMs in QEMU even where KVM is usable
     #[arg(long)]
     emulate: bool,
@@ -41,12 +44,13 @@ pub struct Args {
 }
 
 pub async fn run(
-    Args { dir, schedulers, workers, pool, emulate, worker_grace, lifeline }: Args,
+    Args { dir, schedulers, workers, pool, cpus, emulate, worker_grace, lifeline }: Args,
 ) -> Result<ExitCode> {
     let mut shape = Shape {
         schedulers: schedulers.into(),
         workers: workers.into(),
         pool,
+        cpus,
         emulate,
         worker_grace,
     };
@@ -107,8 +111,14 @@ impl Embedded {
     }
 
     pub async fn start(&mut self) -> Result<Config> {
-        let mut shape =
-            Shape { schedulers: 1, workers: 1, pool: 0, emulate: false, worker_grace: None };
+        let mut shape = Shape {
+            schedulers: 1,
+            workers: 1,
+            pool: 0,
+            cpus: None,
+            emulate: false,
+            worker_grace: None,
+        };
         prepare_host(&mut shape).await?;
         self.fleet.start(&shape).await
     }

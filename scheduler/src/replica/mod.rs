@@ -377,6 +377,12 @@ impl<I: Io> Replica<I> {
             if change.change_type == ConfChangeType::RemoveNode {
                 self.state.write().drop_scheduler(change.node_id);
                 self.announce_roster();
+                // Its predecessor proposed this, and raft-rs would have it lead a group that it is not in.
+                if change.node_id == self.raft.raft.id && self.role().0 == StateRole::Leader {
+                    let before = self.role();
+                    self.raft.raft.become_follower(before.1, 0);
+                    self.notice_change_from(before);
+                }
             }
         } else if !entry.data.is_empty() {
             let entry = format::Entry::decode(entry.data).context("a log entry does not decode")?;

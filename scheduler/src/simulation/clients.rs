@@ -24,7 +24,7 @@ const TENANTS: [&str; 2] = ["one", "two"];
 const PATIENCE_MS: u64 = 1500;
 
 enum Step {
-    Write(Op),
+    Write(Box<Op>),
     Read,
 }
 
@@ -55,7 +55,10 @@ pub struct Clients {
 }
 
 fn script(ops: impl IntoIterator<Item = Op>) -> Script {
-    Script { steps: ops.into_iter().map(Step::Write).chain([Step::Read]).collect(), call: None }
+    Script {
+        steps: ops.into_iter().map(|op| Step::Write(op.into())).chain([Step::Read]).collect(),
+        call: None,
+    }
 }
 
 fn administer(change: Kind) -> Op {
@@ -135,7 +138,7 @@ impl Clients {
             let (id, (sender, reply)) = (node.id, oneshot::channel());
             match (node.awake(world.now), &script.steps[0]) {
                 (Some(replica), Step::Write(op)) => {
-                    replica.propose(String::new(), op.clone(), sender)
+                    replica.propose(String::new(), Op::clone(op), sender)
                 }
                 (Some(replica), Step::Read) => replica.barrier(sender),
                 (None, _) => {}
@@ -147,8 +150,11 @@ impl Clients {
         let is_answered = match call.reply.try_recv() {
             Err(TryRecvError::Empty) if world.now < call.since + PATIENCE_MS => return,
             Ok(Err(refusal)) if refusal.code() != Code::Unavailable => {
-                // That is how a task that has already ended is found.
-                assert_eq!(refusal.code(), Code::Aborted, "{refusal}");
+                // A repeated request finds that its task has ended, or that its node has been removed.
+                assert!(
+                    matches!(refusal.code(), Code::Aborted | Code::PermissionDenied),
+                    "{refusal}"
+                );
                 true
             }
             // The reply itself may be lost.

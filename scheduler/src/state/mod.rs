@@ -10,6 +10,8 @@ mod jobs;
 mod nodes;
 mod singles;
 mod tenants;
+#[cfg(test)]
+mod tests;
 pub(crate) mod views;
 
 use std::collections::BTreeMap;

@@ -166,10 +166,20 @@ impl State {
         }
     }
 
+    /// What can run again elsewhere does, and the rest is cancelled.
     pub(super) fn evict(&mut self, name: &str, effects: &mut Effects) -> Result<(), Status> {
-        self.worker_mut(name)?;
+        let (worker, reason) =
+            (self.worker_mut(name)?.0, format!("{name} was drained, and its deadline passed"));
         for id in self.jobs_on(name) {
-            self.stop(id, &format!("{name} was drained, and its deadline passed"), effects);
+            match self.records.placed(&id).filter(|job| job.is_repeatable) {
+                Some(job) => {
+                    effects
+                        .orders
+                        .push((worker, Order::Forget(self.records.attempt(&id, job.latest))));
+                    self.fail_try(id, reason.clone(), false, effects);
+                }
+                None => self.stop(id, &reason, effects),
+            }
         }
         Ok(())
     }

@@ -90,7 +90,7 @@ impl Fleet {
         let folder = TempDir::with_prefix_in("mayfly-test-", "/var/tmp").unwrap();
         let log = File::create(folder.path().join("log")).unwrap();
         let emulate = if isolation() == "emulated" { "--emulate" } else { "" };
-        let Call(mut dev) = mayfly(&format!("dev --lifeline {emulate} --dir"));
+        let Call(mut dev) = mayfly(&format!("dev --lifeline --cpus 2 {emulate} --dir"));
         dev.arg(folder.path().join("fleet"));
         dev.stdin(Stdio::piped()).stdout(log.try_clone().unwrap()).stderr(log);
         let dev = Mutex::new(dev.spawn().unwrap());

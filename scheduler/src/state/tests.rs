@@ -1,0 +1,274 @@
+//! The state machine and the planner together, with no Raft around them.
+
+use mayfly_proto::fleet::{Attempt, Ended, JoinRequest, Member};
+use mayfly_proto::public::change::{Change as Kind, SetTenant};
+use mayfly_proto::public::{Change, Key, Quota};
+use mayfly_proto::types::{
+    Command as Program, Exit, Inputs, Isolation, Outcome, Outputs, Payload, Pool, Resources, Spec,
+    WorkerInfo,
+};
+use tonic::Code;
+
+use super::*;
+use crate::format::{Greet, Hear, JoinToken, Single, StoreBlob, Submit, Sweep};
+use crate::placement::{Offer, Turns, plan};
+
+const HOUR_US: u64 = 3_600_000_000;
+
+struct Fleet {
+    state: State,
+    /// By worker number.
+    pools: BTreeMap<u32, Vec<Pool>>,
+    turns: Turns,
+    time: Time,
+}
+
+fn spec(cpus: u32) -> Spec {
+    Spec { cpus, ..Spec::default() }.resolved().unwrap()
+}
+
+fn task(tenant: &str, cpus: u32) -> Single {
+    let (command, inputs) = (Some(Program::default()), Some(Inputs::default()));
+    Single { tenant: tenant.into(), spec: Some(spec(cpus)), command, inputs, ..Single::default() }
+}
+
+impl Fleet {
+    /// With tenants `a` and `b`, and one worker for each count of CPUs.
+    fn new(workers: &[u32]) -> Self {
+        let state = State::genesis(
+            Bytes::new(),
+            Member::default(),
+            Key { tenant: "a".into(), ..Key::default() },
+        );
+        let mut fleet =
+            Self { state, pools: BTreeMap::new(), turns: Turns::default(), time: Time::default() };
+        fleet.set_tenant("b", 1, Quota::default());
+        fleet
+            .apply(Op::AddJoinToken(JoinToken { expires_unix_ms: 1, ..JoinToken::default() }))
+            .unwrap();
+        for (&cpus, number) in workers.iter().zip(1..) {
+            let (worker, size) = (
+                format!("w{number}"),
+                Some(Resources { cpus, memory_mib: 1 << 30, disk_mib: 1 << 30 }),
+            );
+            fleet
+                .apply(Op::Join(JoinRequest { name: worker.clone(), ..JoinRequest::default() }))
+                .unwrap();
+            let (isolation, templates) = (Isolation::Firecracker.into(), vec!["base".into()]);
+            let info = Some(WorkerInfo {
+                capacity: size,
+                largest: size,
+                isolation,
+                templates,
+                ..WorkerInfo::default()
+            });
+            fleet.apply(Op::Greet(Greet { worker, info, ..Greet::default() })).unwrap();
+            fleet.pools.insert(number, Vec::new());
+        }
+        fleet
+    }
+
+    fn apply(&mut self, op: Op) -> Reply {
+        let commands = vec![Command { origin: 1, op: Some(op), ..Command::default() }];
+        self.state
+            .apply(Entry { time: Some(self.time), commands, placements: Vec::new() })
+            .replies
+            .remove(0)
+            .2
+    }
+
+    fn set_tenant(&mut self, name: &str, weight: u32, quota: Quota) {
+        let change =
+            Some(Kind::SetTenant(SetTenant { name: name.into(), weight, quota: Some(quota) }));
+        self.apply(Op::Administer(Change { change })).unwrap();
+    }
+
+    fn submit(&mut self, id: &str, single: Single) {
+        let checked_through = self.state.records.singles_ended;
+        self.apply(Op::Submit(Submit { id: id.into(), single: Some(single), checked_through }))
+            .unwrap();
+    }
+
+    /// Places what it can, and says `ID@WORKER` for each, in order.
+    fn place(&mut self) -> String {
+        let offers = self.pools.iter_mut().map(|(&number, pools)| {
+            let info = self.state.records.workers[&number].info.as_ref().unwrap();
+            Offer { number, info, room: self.state.room_on(number).unwrap(), pools }
+        });
+        let placements =
+            plan(&self.state, &[], offers.collect(), &mut self.turns, 0, |_, _| true).placements;
+        let said: Vec<_> =
+            placements.iter().map(|one| format!("{}@{}", one.single, one.worker)).collect();
+        self.state.apply(Entry { time: Some(self.time), commands: Vec::new(), placements });
+        said.join(" ")
+    }
+
+    fn report(&mut self, worker: u32, id: &str, exit: Exit, outputs: Outputs) {
+        let number = self.state.records.singles[id].latest.as_ref().unwrap().number;
+        let attempt = Some(Attempt { sandbox_id: id.into(), number });
+        let ended =
+            vec![Ended { attempt, exit: Some(exit), outputs: Some(outputs), ..Ended::default() }];
+        self.apply(Op::Hear(Hear { worker, ended, ..Hear::default() })).unwrap();
+    }
+
+    fn finish(&mut self, worker: u32, id: &str) {
+        self.report(worker, id, Exit::with_code(0), Outputs::default());
+    }
+
+    fn is_live(&self, id: &str) -> bool {
+        self.state.records.singles.contains_key(id)
+    }
+
+    fn sweep_at(&mut self, hours: u64) {
+        self.time.uptime_us = hours * HOUR_US;
+        self.apply(Op::Sweep(Sweep { retention_us: 10 * HOUR_US })).unwrap();
+    }
+}
+
+#[test]
+fn a_warm_vm_is_best_and_then_a_cached_snapshot() {
+    let mut fleet = Fleet::new(&[8, 2, 2]);
+    fleet.pools.insert(2, vec![Pool { spec: Some(spec(2)), ready: 0 }]);
+    fleet.pools.insert(3, vec![Pool { spec: Some(spec(2)), ready: 1 }]);
+    ["x", "y", "z"].iter().for_each(|id| fleet.submit(id, task("a", 2)));
+    assert_eq!(fleet.place(), "x@3 y@2 z@1");
+}
+
+#[test]
+fn cold_starts_spread_over_the_workers() {
+    let mut fleet = Fleet::new(&[8, 8]);
+    ["x", "y"].iter().for_each(|id| fleet.submit(id, task("a", 1)));
+    assert_eq!(fleet.place(), "x@1 y@2");
+}
+
+#[test]
+fn a_long_queue_delays_another_tenant_only_until_the_next_free_slot() {
+    let mut fleet = Fleet::new(&[1]);
+    (0..100).for_each(|number| fleet.submit(&format!("a{number}"), task("a", 1)));
+    assert_eq!(fleet.place(), "a0@1");
+    fleet.submit("b0", task("b", 1));
+    fleet.finish(1, "a0");
+    assert_eq!(fleet.place(), "b0@1");
+}
+
+#[test]
+fn tenants_share_by_weight_and_stop_at_their_quota() {
+    let shares = |quota| {
+        let mut fleet = Fleet::new(&[40]);
+        fleet.set_tenant("b", 3, quota);
+        for (tenant, number) in (0..100).flat_map(|number| [("a", number), ("b", number)]) {
+            fleet.submit(&format!("{tenant}{number}"), task(tenant, 1));
+        }
+        let placed = fleet.place();
+        ['a', 'b'].map(|tenant| placed.matches(tenant).count())
+    };
+    assert_eq!(shares(Quota::default()), [10, 30]);
+    assert_eq!(shares(Quota { cpus: 5, ..Quota::default() }), [35, 5]);
+}
+
+#[test]
+fn priority_goes_before_age() {
+    let mut fleet = Fleet::new(&[1]);
+    fleet.submit("old", task("a", 1));
+    fleet.submit("urgent", Single { priority: 1, ..task("a", 1) });
+    assert_eq!(fleet.place(), "urgent@1");
+}
+
+#[test]
+fn small_tasks_do_not_starve_a_large_one_but_pass_one_that_waits_for_a_sandbox() {
+    for (first, expected) in
+        [(task("a", 1), ""), (Single { command: None, ..task("a", 1) }, "small@1")]
+    {
+        let mut fleet = Fleet::new(&[2]);
+        fleet.submit("first", first);
+        fleet.place();
+        fleet.submit("large", task("a", 2));
+        fleet.submit("small", task("a", 1));
+        assert_eq!(fleet.place(), expected);
+    }
+}
+
+#[test]
+fn a_worker_can_not_report_on_another_workers_task() {
+    let mut fleet = Fleet::new(&[1, 1]);
+    fleet.submit("x", task("a", 1));
+    assert_eq!(fleet.place(), "x@1");
+    fleet.finish(2, "x");
+    assert!(fleet.is_live("x"));
+    fleet.finish(1, "x");
+    assert!(!fleet.is_live("x"));
+}
+
+#[test]
+fn only_the_fleets_faults_are_retried_and_only_twice() {
+    let mut fleet = Fleet::new(&[1]);
+    for (outcome, expected) in
+        [(Outcome::Crashed, 1), (Outcome::Oom, 1), (Outcome::Timeout, 1), (Outcome::InfraError, 3)]
+    {
+        fleet.submit("x", task("a", 1));
+        let mut tries = 0;
+        while fleet.place() == "x@1" {
+            tries += 1;
+            fleet.report(1, "x", Exit::because(outcome, ""), Outputs::default());
+        }
+        assert_eq!((tries, fleet.is_live("x")), (expected, false));
+    }
+}
+
+#[test]
+fn usage_follows_the_fleets_uptime_and_not_the_clock() {
+    let mut fleet = Fleet::new(&[2]);
+    fleet.submit("x", task("a", 2));
+    fleet.place();
+    fleet.time = Time { unix_ms: 1 << 40, uptime_us: 1_500_000 };
+    fleet.finish(1, "x");
+    let usage = fleet.state.tenant_view("a").usage.unwrap();
+    assert_eq!((usage.ended, usage.cpu_ms, usage.memory_mib_ms), (1, 3000, 512 * 1500));
+}
+
+#[test]
+fn a_blob_lasts_as_long_as_the_result_that_names_it_and_is_its_tenants_alone() {
+    let mut fleet = Fleet::new(&[1]);
+    for (upload, digest) in [(1, "named"), (2, "stray")] {
+        let piece = StoreBlob {
+            tenant: "a".into(),
+            upload,
+            data: "data".into(),
+            digest: digest.into(),
+            ..StoreBlob::default()
+        };
+        fleet.apply(Op::StoreBlob(piece)).unwrap();
+    }
+    let stdout = Some(Payload { data: Bytes::new(), blob: "named".into() });
+    let foreign = Single {
+        inputs: Some(Inputs { stdin: stdout.clone(), ..Inputs::default() }),
+        ..task("b", 1)
+    };
+    let refusal = fleet.apply(Op::Submit(Submit {
+        id: "y".into(),
+        single: Some(foreign),
+        checked_through: 0,
+    }));
+    assert_eq!(refusal.unwrap_err().code(), Code::NotFound);
+
+    fleet.submit("x", task("a", 1));
+    fleet.place();
+    fleet.report(1, "x", Exit::with_code(0), Outputs { stdout, ..Outputs::default() });
+    fleet.sweep_at(9);
+    assert_eq!(Vec::from_iter(fleet.state.records.blobs.keys()), ["a/named"]);
+    fleet.sweep_at(11);
+    assert!(fleet.state.records.blobs.is_empty());
+    assert!(fleet.state.records.files.values().all(|file| file.length == 0));
+    assert_eq!(fleet.state.index, Index::of(&fleet.state.records));
+}
+
+#[test]
+fn an_eviction_moves_what_is_safe_to_repeat_and_cancels_the_rest() {
+    let mut fleet = Fleet::new(&[2]);
+    fleet.submit("collected", task("a", 1));
+    fleet.submit("streamed", Single { inputs: None, ..task("a", 1) });
+    fleet.place();
+    fleet.apply(Op::Administer(Change { change: Some(Kind::Evict("w1".into())) })).unwrap();
+    assert_eq!(fleet.place(), "collected@1");
+    assert!(fleet.state.records.singles["streamed"].latest.as_ref().unwrap().stop.is_some());
+}
