@@ -84,6 +84,10 @@ impl Client {
         self.retry(|mut rpc| async move { rpc.cancel_batch(named(id)).await }).await
     }
 
+    pub async fn delete_batch(&self, id: &str) -> Result<(), Error> {
+        self.retry(|mut rpc| async move { rpc.delete_batch(named(id)).await }).await.map(drop)
+    }
+
     /// Says that all the results have arrived, so that the same content next makes a new batch.
     pub async fn close_batch(&self, id: &str) -> Result<Batch, Error> {
         self.retry(|mut rpc| async move { rpc.close_batch(named(id)).await }).await

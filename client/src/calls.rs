@@ -5,7 +5,8 @@
 
 use std::time::Duration;
 
-use mayfly_proto::id::{CommandId, SandboxId, random_text};
+use mayfly_proto::id::{CommandId, SandboxId, new_idempotency_key, random_text};
+use mayfly_proto::limits::MAX_REQUEST_BYTES;
 use mayfly_proto::public::change::Change as Kind;
 use mayfly_proto::public::open::Target;
 use mayfly_proto::public::{
@@ -15,6 +16,10 @@ use mayfly_proto::public::{
 use mayfly_proto::saturate;
 use mayfly_proto::types::{Command, CommandRef, Empty, Inputs, Role, Spec};
 
+use prost::Message;
+use tonic::Code;
+
+use crate::retry::Attempts;
 use crate::{Client, Error, Input, Run};
 
 impl Client {
@@ -46,7 +51,25 @@ impl Client {
     pub async fn submit_task(&self, mut task: NewTask, inputs: Inputs) -> Result<String, Error> {
         fill_key(&mut task.idempotency_key);
         let request = &SubmitTaskRequest { task: Some(task), inputs: Some(inputs) };
-        Ok(self.retry(|mut rpc| async move { rpc.submit_task(request.clone()).await }).await?.id)
+        // The fleet would break the stream over it, and could not say which request was at fault.
+        if request.encoded_len() > MAX_REQUEST_BYTES {
+            let message = format!("a request holds at most {MAX_REQUEST_BYTES} bytes");
+            return Err(Error::Refused { code: Code::InvalidArgument, message, shape: None });
+        }
+        let mut attempts = Attempts::new(self);
+        loop {
+            let replica = attempts.replica();
+            match attempts
+                .unless_frozen(replica.submitter.submit(&replica.rpc, request.clone()))
+                .await
+            {
+                Ok(id) => {
+                    attempts.connected();
+                    return Ok(id);
+                }
+                Err(status) => attempts.failed(&status).await?,
+            }
+        }
     }
 
     pub async fn await_task(&self, id: &str) -> Result<TaskResult, Error> {
@@ -121,5 +144,5 @@ pub(crate) fn fill_key(key: &mut String) {
 }
 
 fn or_fresh(key: Option<&str>) -> String {
-    key.map_or_else(|| random_text(26), Into::into)
+    key.map_or_else(new_idempotency_key, Into::into)
 }

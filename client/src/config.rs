@@ -53,7 +53,12 @@ impl Config {
             let endpoint = self.endpoint(url)?;
             let rpc = MayflyClient::with_interceptor(endpoint.connect_lazy(), bearer.clone());
             let rpc = rpc.max_decoding_message_size(MAX_REPLY_BYTES);
-            Ok(Replica { url: url.into(), rpc, pulse: Pulse::new(endpoint) })
+            Ok(Replica {
+                url: url.into(),
+                rpc,
+                pulse: Pulse::new(endpoint),
+                submitter: Default::default(),
+            })
         };
         self.urls.split(',').map(str::trim).map(replica).collect()
     }

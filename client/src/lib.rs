@@ -26,6 +26,7 @@ mod pulse;
 mod results;
 mod retry;
 mod run;
+mod submitter;
 
 use std::sync::Arc;
 

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep};
 use tonic::{Code, ConnectError, Response, Status};
 
 use crate::pulse::{self, Pulse};
+use crate::submitter::Submitter;
 use crate::{Client, Error, Rpc};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -24,6 +25,7 @@ pub(crate) struct Replica {
     pub url: String,
     pub rpc: Rpc,
     pub pulse: Pulse,
+    pub submitter: Submitter,
 }
 
 pub(crate) struct Replicas {
@@ -78,8 +80,12 @@ impl Attempts {
         Self { replicas, current, failures: 0, failing_since: None, pause: FIRST_PAUSE }
     }
 
+    pub fn replica(&self) -> &Replica {
+        &self.replicas.all[self.current]
+    }
+
     pub fn rpc(&self) -> Rpc {
-        self.replicas.all[self.current].rpc.clone()
+        self.replica().rpc.clone()
     }
 
     /// Waits for as long as the reply takes, unless its replica goes silent while another answers.

@@ -32,6 +32,7 @@ macro_rules! implement {
         impl Mayfly for Gateway {
             type RunStream = Replies<types::Event>;
             type BatchResultsStream = Replies<ResultPage>;
+            type SubmitTasksStream = Replies<Submitted>;
             type GetBlobStream = Replies<BlobPiece>;
             type BackupStream = Replies<BlobPiece>;
 
@@ -62,6 +63,8 @@ implement! {
     kill_sandbox(SandboxRequest) -> Sandbox;
     list_sandboxes(Empty) -> SandboxList;
     submit_task(SubmitTaskRequest) -> SandboxRequest;
+    submit_tasks(Streaming<SubmitTaskRequest>) -> Replies<Submitted>;
+    delete_batch(BatchRequest) -> Empty;
     await_task(SandboxRequest) -> TaskResult;
     create_batch(CreateBatchRequest) -> Batch;
     add_tasks(AddTasksRequest) -> Batch;

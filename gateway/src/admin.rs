@@ -77,6 +77,7 @@ impl Gateway {
             digest: id::digest(&secret),
             role,
             expires_unix_ms: unix_ms() + JOIN_TOKEN_MS.resolve(lifetime_ms)?,
+            key: caller.key.clone(),
         };
         self.scheduler.propose(&caller.key, Op::AddJoinToken(token)).await?;
         let addresses = self

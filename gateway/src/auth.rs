@@ -1,6 +1,7 @@
 //! Who is calling, and whether their key allows it.
 
-use mayfly_proto::id::{self, key_id, random_text};
+use futures_util::stream::{BoxStream, Stream, StreamExt};
+use mayfly_proto::id::{self, key_id};
 use mayfly_proto::limits::{MAX_TASK_ID_BYTES, require};
 use mayfly_proto::public::Scope;
 use mayfly_proto::unix_ms;
@@ -55,6 +56,15 @@ impl Gateway {
         self.scheduler.state().live_key(&caller.key, unix_ms()).map(drop)
     }
 
+    pub fn while_allowed<T>(
+        &self,
+        caller: Caller,
+        items: impl Stream<Item = Result<T, Status>> + Send + 'static,
+    ) -> BoxStream<'static, Result<T, Status>> {
+        let gateway = self.clone();
+        items.map(move |item| gateway.still_allowed(&caller).and(item)).boxed()
+    }
+
     /// The id of what a request creates. With no idempotency key, it is a new one.
     pub fn id_for(
         &self,
@@ -65,7 +75,7 @@ impl Gateway {
         require(idempotency_key.len() <= MAX_TASK_ID_BYTES, || {
             format!("an idempotency key has at most {MAX_TASK_ID_BYTES} bytes")
         })?;
-        let fresh = idempotency_key.is_empty().then(|| random_text(26));
+        let fresh = idempotency_key.is_empty().then(id::new_idempotency_key);
         Ok(self.scheduler.derive_id(
             kind,
             &caller.tenant,

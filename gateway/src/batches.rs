@@ -42,8 +42,15 @@ impl Gateway {
         caller: &Caller,
         request: CreateBatchRequest,
     ) -> Result<Batch, Status> {
-        let CreateBatchRequest { idempotency_key, shapes, tasks, priority, content, attended } =
-            request;
+        let CreateBatchRequest {
+            idempotency_key,
+            shapes,
+            tasks,
+            priority,
+            content,
+            attended,
+            only_by_key,
+        } = request;
         require((1..=MAX_BATCH_SHAPES).contains(&shapes.len()), || {
             format!("a batch has 1 to {MAX_BATCH_SHAPES} kinds of VM")
         })?;
@@ -70,6 +77,9 @@ impl Gateway {
             })?);
         }
         batch.fingerprint = fingerprint(&batch);
+        if only_by_key {
+            batch.content.clear();
+        }
         (batch.id, batch.priority, batch.attended) =
             (self.id_for('b', caller, &idempotency_key)?, priority, attended);
         let id = self.scheduler.propose(&caller.key, Op::CreateBatch(batch)).await?;

@@ -12,6 +12,7 @@ mod workers;
 use std::sync::Arc;
 
 use anyhow::Result;
+use mayfly_proto::limits::MAX_REQUEST_BYTES;
 use mayfly_proto::net;
 use mayfly_proto::public::mayfly_server::MayflyServer;
 use mayfly_scheduler::Scheduler;
@@ -35,7 +36,8 @@ pub async fn serve(
         server = server
             .tls_config(ServerTlsConfig::new().identity(identity).timeout(net::HANDSHAKE_LIMIT))?;
     }
-    let service = MayflyServer::new(Gateway { scheduler, workers: Arc::default() });
+    let service = MayflyServer::new(Gateway { scheduler, workers: Arc::default() })
+        .max_decoding_message_size(MAX_REQUEST_BYTES);
     Ok(server.add_service(service).serve_with_incoming(net::incoming(listener)).await?)
 }
 

@@ -168,6 +168,7 @@ impl Conversation {
         let mut drained: Option<(u32, Box<Link>)> = None;
         let mut unreachable_since = None;
         loop {
+            self.gateway.still_allowed(&self.caller)?;
             let (target, finished) = match self.gateway.stage(&self.caller, &id).await? {
                 Stage::Placed(target)
                     if drained
@@ -299,7 +300,7 @@ impl Conversation {
         };
         let ended = tokio::select! {
             ended = down => ended?,
-            Err(status) = self.uplink.pump(&link.to_worker) => return Err(status),
+            Err(status) = self.uplink.pump(&link.to_worker, || self.gateway.still_allowed(&self.caller)) => return Err(status),
         };
         Ok(ended.map_or_else(|relayed| relayed, |result| Relayed::Ended(result, link.into())))
     }
@@ -369,7 +370,11 @@ impl Conversation {
 
 impl Uplink {
     /// Safe to drop: a frame is taken from the caller only when there is room for it.
-    async fn pump(&mut self, to_worker: &mpsc::Sender<AttachFrame>) -> Result<Infallible, Status> {
+    async fn pump(
+        &mut self,
+        to_worker: &mpsc::Sender<AttachFrame>,
+        still_allowed: impl Fn() -> Result<(), Status>,
+    ) -> Result<Infallible, Status> {
         while let Ok(room) = to_worker.reserve().await
             && let Some(RunFrame { frame }) = self.frames.message().await?
         {
@@ -378,6 +383,7 @@ impl Uplink {
                     "only input may come between `open` and the result",
                 ));
             };
+            still_allowed()?;
             if chunk.data.is_empty() {
                 self.closings.retain(|earlier| earlier.stream() != chunk.stream());
                 self.closings.push(chunk.clone());

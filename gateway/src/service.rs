@@ -1,5 +1,7 @@
 //! Each call of the contract, with the scope that it takes.
 
+use std::sync::Arc;
+
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use mayfly_proto::public::mayfly_server::Mayfly;
@@ -15,6 +17,9 @@ use crate::{Gateway, run};
 type Answer<T> = Result<Response<T>, Status>;
 type Pieces = BoxStream<'static, Result<BlobPiece, Status>>;
 
+/// On one stream.
+const SUBMISSIONS_AT_ONCE: usize = 256;
+
 fn done((): ()) -> Response<Empty> {
     Response::new(Empty {})
 }
@@ -23,6 +28,7 @@ fn done((): ()) -> Response<Empty> {
 impl Mayfly for Gateway {
     type RunStream = ReceiverStream<Result<Event, Status>>;
     type BatchResultsStream = ReceiverStream<Result<ResultPage, Status>>;
+    type SubmitTasksStream = BoxStream<'static, Result<Submitted, Status>>;
     type GetBlobStream = Pieces;
     type BackupStream = Pieces;
 
@@ -58,6 +64,39 @@ impl Mayfly for Gateway {
             .submit_task(&caller, task.unwrap_or_default(), Some(inputs.unwrap_or_default()))
             .await?;
         Ok(Response::new(SandboxRequest { id }))
+    }
+
+    async fn submit_tasks(
+        &self,
+        request: Request<Streaming<SubmitTaskRequest>>,
+    ) -> Answer<Self::SubmitTasksStream> {
+        let shared = Arc::new((self.clone(), self.writer(request.metadata(), Scope::Run).await?));
+        let submit = move |SubmitTaskRequest { task, inputs }| {
+            let shared = Arc::clone(&shared);
+            async move {
+                let (gateway, caller) = &*shared;
+                Ok(
+                    match gateway
+                        .submit_task(
+                            caller,
+                            task.unwrap_or_default(),
+                            Some(inputs.unwrap_or_default()),
+                        )
+                        .await
+                    {
+                        Ok(id) => Submitted { id, ..Submitted::default() },
+                        Err(status) => Submitted {
+                            id: String::new(),
+                            code: status.code().into(),
+                            message: status.message().into(),
+                        },
+                    },
+                )
+            }
+        };
+        Ok(Response::new(
+            request.into_inner().map_ok(submit).try_buffered(SUBMISSIONS_AT_ONCE).boxed(),
+        ))
     }
 
     async fn await_task(&self, request: Request<SandboxRequest>) -> Answer<TaskResult> {
@@ -96,6 +135,13 @@ impl Mayfly for Gateway {
         self.change_batch(&caller, id, Op::CloseBatch(id.clone())).await.map(Response::new)
     }
 
+    async fn delete_batch(&self, request: Request<BatchRequest>) -> Answer<Empty> {
+        let (caller, id) =
+            (self.reader(request.metadata(), Scope::Run).await?, request.into_inner().id);
+        self.batch(&caller, &id)?;
+        self.scheduler.propose(&caller.key, Op::DeleteBatch(id)).await.map(drop).map(done)
+    }
+
     async fn batch_results(
         &self,
         request: Request<BatchResultsRequest>,
@@ -117,7 +163,8 @@ impl Mayfly for Gateway {
 
     async fn get_blob(&self, request: Request<BlobRequest>) -> Answer<Pieces> {
         let caller = self.reader(request.metadata(), Scope::Read).await?;
-        self.scheduler.get_blob(&caller.tenant, &request.get_ref().digest).await.map(Response::new)
+        let pieces = self.scheduler.get_blob(&caller.tenant, &request.get_ref().digest).await?;
+        Ok(Response::new(self.while_allowed(caller, pieces)))
     }
 
     async fn list_tenants(&self, request: Request<Empty>) -> Answer<TenantList> {
@@ -144,8 +191,11 @@ impl Mayfly for Gateway {
     }
 
     async fn backup(&self, request: Request<Empty>) -> Answer<Pieces> {
-        self.reader(request.metadata(), Scope::Admin).await?;
+        let caller = self.reader(request.metadata(), Scope::Admin).await?;
         let pieces = ReceiverStream::new(self.scheduler.backup().await?);
-        Ok(Response::new(pieces.map_ok(|data| BlobPiece { digest: String::new(), data }).boxed()))
+        Ok(Response::new(self.while_allowed(
+            caller,
+            pieces.map_ok(|data| BlobPiece { digest: String::new(), data }),
+        )))
     }
 }

@@ -29,24 +29,27 @@ pub async fn run(args: &Args) -> Result<Vec<Measure>> {
     let batch = work::create_batch(&client, args.tasks).await?;
     tokio::try_join!(work::upload(&client, &batch), work::collect(&client, &batch))?;
     let rate = f64::from(args.tasks) / began.elapsed().as_secs_f64();
-    let after_one = at_rest(&cluster).await?;
 
-    workers.tell("hold")?;
-    let batch = work::create_batch(&client, args.tasks).await?;
-    work::upload(&client, &batch).await?;
-    let queued = at_rest(&cluster).await?;
-    workers.tell("go")?;
-    work::collect(&client, &batch).await?;
-    let after_two = at_rest(&cluster).await?;
+    // Connections' buffers reach their full size in the first of these, whatever the count of tasks.
+    let (mut queued, mut after) = (0.0_f64, Vec::new());
+    for _ in 0..2 {
+        workers.tell("hold")?;
+        let batch = work::create_batch(&client, args.tasks).await?;
+        work::upload(&client, &batch).await?;
+        queued = queued.max(at_rest(&cluster).await?);
+        workers.tell("go")?;
+        work::collect(&client, &batch).await?;
+        after.push(at_rest(&cluster).await?);
+    }
 
     Ok(vec![
         Measure::new("batch/submit-to-result/tasks_per_s", rate).at_least(TARGET_RATE),
         Measure::new("batch/replica-memory/all-queued_mib", queued).at_most(MEMORY_LIMIT_MIB),
         Measure::new("batch/replica-memory/peak_mib", cluster.memory_mib("VmHWM")?)
             .at_most(MEMORY_LIMIT_MIB),
-        Measure::new("batch/replica-memory/after-two-vs-one_mib", after_two)
-            .against(after_one)
-            .at_most(after_one * 1.1),
+        Measure::new("batch/replica-memory/after-three-vs-two_mib", after[1])
+            .against(after[0])
+            .at_most(after[0] * 1.1),
     ])
 }
 

@@ -3,10 +3,11 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
+use mayfly_client::Client;
 
-use crate::cluster::{Cluster, until};
+use crate::cluster::Cluster;
 use crate::etcd::Etcd;
 use crate::measure::Measure;
 use crate::work;
@@ -26,37 +27,40 @@ pub struct Args {
 }
 
 pub async fn run(args: &Args) -> Result<Vec<Measure>> {
-    let ours = Measure::new("singles/submits_per_s", mayfly(args).await?);
+    let streamed =
+        mayfly(args, async |client, number| work::submit(client, number).await.map(drop)).await?;
+    let streamed = Measure::new("singles/client-library/submits_per_s", streamed);
+    let by_call = Measure::new(
+        "singles/one-call-each/submits_per_s",
+        mayfly(args, work::submit_by_call).await?,
+    );
     let Some(etcd) = Etcd::start().await? else {
         eprintln!("etcd is not on PATH, so single submits have no baseline");
-        return Ok(vec![ours]);
+        return Ok(vec![streamed, by_call]);
     };
     let connections = try_join_all((0..CONNECTIONS).map(|_| etcd.connect_to_leader())).await?;
-    let theirs = rate(args, async |client, number| {
+    let put = async |client: usize, number| {
         connections[client % CONNECTIONS].put(number, work::input(number)).await
-    })
-    .await?;
-    Ok(vec![ours.against(theirs).at_least(2.0 * theirs)])
+    };
+    let theirs = rate(args, put).await?;
+    Ok([streamed, by_call].map(|ours| ours.against(theirs).at_least(2.0 * theirs)).into())
 }
 
 /// The tasks are also placed, run and finished meanwhile.
-async fn mayfly(args: &Args) -> Result<f64> {
+async fn mayfly(args: &Args, submit: impl AsyncFn(&Client, u64) -> Result<()>) -> Result<f64> {
     let cluster = Cluster::start(Vec::new()).await?;
     let _workers = cluster.add_workers(None, "worker", args.workers, 0).await?;
     let leader = cluster.leader().await?;
     let connections =
         (0..CONNECTIONS).map(|_| cluster.client([leader])).collect::<Result<Vec<_>>>()?;
-    let rate = rate(args, async |client, number| {
-        work::submit(&connections[client % CONNECTIONS], number).await.map(drop)
-    })
-    .await?;
+    let rate =
+        rate(args, async |client, number| submit(&connections[client % CONNECTIONS], number).await)
+            .await?;
     let backlog = connections[0].list_sandboxes().await?.len();
-    anyhow::ensure!(
-        backlog as f64 <= rate,
+    ensure!(
+        backlog <= 4 * args.clients,
         "tasks were accepted faster than they ran: {backlog} are left"
     );
-    until("every task has ended", async || Ok(connections[0].list_sandboxes().await?.is_empty()))
-        .await?;
     Ok(rate)
 }
 

@@ -4,7 +4,9 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use mayfly_client::Client;
 use mayfly_proto::id;
-use mayfly_proto::public::{Batch, BatchTask, CreateBatchRequest, NewTask, TaskResult};
+use mayfly_proto::public::{
+    Batch, BatchTask, CreateBatchRequest, NewTask, SubmitTaskRequest, TaskResult,
+};
 use mayfly_proto::types::{Command, Inputs, Payload, Spec};
 
 /// It does not compress.
@@ -40,6 +42,20 @@ pub async fn submit(client: &Client, number: u64) -> Result<String> {
     Ok(client
         .submit_task(NewTask { command: command(), ..NewTask::default() }, inputs(number))
         .await?)
+}
+
+/// With a call of its own, as a client that keeps no stream would make.
+pub async fn submit_by_call(client: &Client, number: u64) -> Result<()> {
+    let task = NewTask {
+        idempotency_key: id::new_idempotency_key(),
+        command: command(),
+        ..NewTask::default()
+    };
+    let request = &SubmitTaskRequest { task: Some(task), inputs: Some(inputs(number)) };
+    Ok(client
+        .retry(|mut rpc| async move { rpc.submit_task(request.clone()).await })
+        .await
+        .map(drop)?)
 }
 
 pub async fn create_batch(client: &Client, tasks: u32) -> Result<Batch> {

@@ -75,6 +75,25 @@ pub fn digest(bytes: impl AsRef<[u8]>) -> String {
     blake3::hash(bytes.as_ref()).to_hex().to_string()
 }
 
+pub const STAMP_LEN: usize = 6;
+
+/// It starts with the time, in units of about a second.
+pub fn new_idempotency_key() -> String {
+    let time = crate::unix_ms() >> 10;
+    let digits: [u8; STAMP_LEN] =
+        std::array::from_fn(|place| (time >> (5 * (STAMP_LEN - 1 - place))).to_le_bytes()[0]);
+    format!("{}@{}", text_from(&digits), random_text(26))
+}
+
+/// The part of an idempotency key that its id starts with, if it has one.
+pub fn stamp_of(idempotency_key: &str) -> Option<&str> {
+    let is_stamp = |stamp: &&str| {
+        stamp.len() == STAMP_LEN
+            && stamp.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
+    };
+    idempotency_key.split_once('@').map(|(stamp, _)| stamp).filter(is_stamp)
+}
+
 pub fn new_api_key() -> String {
     format!("mf_{}", random_text(40))
 }

@@ -25,6 +25,8 @@ pub const JOIN_TOKEN_MS: Limit<u64> =
     Limit::new("a join token's lifetime in ms", HOUR_MS / 4, 1..=168 * HOUR_MS);
 pub const BATCH_TASKS: Limit<u32> = Limit::new("the tasks in a batch", 0, 1..=10_000_000);
 
+/// Of one message to the public API.
+pub const MAX_REQUEST_BYTES: usize = 4 << 20;
 /// Of one task's inputs, or of its outputs. More goes to the blob store.
 pub const MAX_INLINE_BYTES: usize = 16 << 10;
 pub const MAX_BLOB_BYTES: u64 = 1024 * MIB;

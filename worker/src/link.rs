@@ -16,6 +16,7 @@ use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
+const RESULTS_PER_REPORT: usize = 128;
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
@@ -94,10 +95,14 @@ async fn session(node: &Arc<impl Subordinate>, member: &Member, leader: Channel)
     let (reports, mut queue) = tokio::sync::mpsc::channel(1);
     let send = async {
         drop(node.news().take());
-        let mut sent = reports.send(node.hello()).await.is_ok();
-        while sent {
-            drop(timeout(HEARTBEAT, node.news().posted.notified()).await);
-            sent = reports.reserve().await.map(|room| room.send(node.news().take())).is_ok();
+        let mut report = node.hello();
+        while let Ok(room) = reports.reserve().await {
+            let rest = report.ended.split_off(report.ended.len().min(RESULTS_PER_REPORT));
+            room.send(std::mem::replace(&mut report, Report { ended: rest, ..Report::default() }));
+            if report.ended.is_empty() {
+                drop(timeout(HEARTBEAT, node.news().posted.notified()).await);
+                report = node.news().take();
+            }
         }
         std::future::pending().await
     };

@@ -53,6 +53,8 @@ pub enum Action {
     },
     /// End every task of a batch that has not ended
     Cancel { id: String },
+    /// Delete a batch that has ended, with its results
+    Delete { id: String },
 }
 
 #[derive(clap::Args)]
@@ -102,6 +104,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
                 ));
             }
         }
+        Action::Delete { id } => client.delete_batch(&id).await?,
         Action::Cancel { id } => drop(client.cancel_batch(&id).await?),
     }
     Ok(ExitCode::SUCCESS)
@@ -150,6 +153,7 @@ impl Submission {
     async fn open(self, client: &Client, attended: bool) -> Result<(Batch, Spool)> {
         let spool = Spool::check(&self.file, &Defaults::new(self.spec, self.command)?)?;
         let request = CreateBatchRequest {
+            only_by_key: self.idempotency_key.is_some(),
             idempotency_key: self.idempotency_key.unwrap_or_default(),
             priority: self.priority.priority,
             attended,

@@ -43,6 +43,11 @@ impl Progress {
             tally(outcomes)
         );
         let line = line.trim_end_matches("; ");
+        let line = &if batch.stuck.is_empty() {
+            line.into()
+        } else {
+            format!("stuck, since {}; {line}", batch.stuck)
+        };
         if !self.bar.is_hidden() {
             self.bar.set_message(terminal::escape(line));
         } else if self.logged.elapsed() >= LOG_INTERVAL {
@@ -78,6 +83,7 @@ fn tally(outcomes: &BTreeMap<String, u32>) -> String {
 pub struct BatchRow {
     id: String,
     state: &'static str,
+    stuck_because: Option<String>,
     tasks: u32,
     received: u32,
     running: u32,
@@ -97,15 +103,18 @@ impl From<Batch> for BatchRow {
             (true, true) => "cancelled",
             (true, false) => "cancelling",
             (false, true) => "done",
+            (false, false) if !batch.stuck.is_empty() => "stuck",
             (false, false) if batch.received < batch.tasks => "receiving",
             (false, false) => "running",
         };
+        let stuck_because = Some(batch.stuck.clone()).filter(|reason| !reason.is_empty());
         let created = show_time(batch.created_unix_ms);
         let Batch { id, tasks, received, running, done, outcomes, priority, elapsed_ms, .. } =
             batch;
         Self {
             id,
             state,
+            stuck_because,
             tasks,
             received,
             running,

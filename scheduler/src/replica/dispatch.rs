@@ -1,6 +1,7 @@
 //! Turns what has been committed into orders for workers.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 
 use mayfly_proto::fleet::assignment::Work;
 use mayfly_proto::fleet::{Assignment, Attempt, Ended, Stop};
@@ -14,27 +15,46 @@ use crate::format::{Batch, Hear};
 use crate::frame;
 use crate::state::{JobId, Order, State};
 
-const RUNS_KEPT: usize = 16;
+/// Between one entry and the next, so that reading never holds up the heartbeats.
+const LOADS_PER_ENTRY: u32 = 8;
 
-/// The runs of tasks that were last read from the archive, by file and offset, the newest first.
+/// Runs of tasks that have been read from the archive lately, by file and offset.
 #[derive(Default)]
-pub struct Runs(VecDeque<((u64, u64), Vec<BatchTask>)>);
+pub struct Runs {
+    /// With whether it has been used since the last eviction.
+    loaded: HashMap<(u64, u64), (Vec<BatchTask>, bool)>,
+    loads: u32,
+}
 
 impl Runs {
     /// `None` while the file is damaged.
-    pub fn task(&mut self, batch: &Batch, index: u32, io: &impl Io) -> Option<&BatchTask> {
+    fn task(&mut self, batch: &Batch, index: u32, io: &impl Io) -> Option<&BatchTask> {
         let (place, run) = batch.run(index);
-        let key = (batch.tasks_file, run.offset);
-        let known = self.0.iter().position(|(known, _)| *known == key);
-        if known != Some(0) {
-            let tasks = match known.and_then(|known| self.0.remove(known)) {
-                Some((_, tasks)) => tasks,
-                None => io.read_archive(key.0, key.1).and_then(frame::messages).ok()?,
-            };
-            self.0.truncate(RUNS_KEPT - 1);
-            self.0.push_front((key, tasks));
-        }
-        self.0[0].1.get(place)
+        let (tasks, used) = match self.loaded.entry((batch.tasks_file, run.offset)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => {
+                self.loads += 1;
+                unknown.insert((
+                    io.read_archive(batch.tasks_file, run.offset).and_then(frame::messages).ok()?,
+                    true,
+                ))
+            }
+        };
+        *used = true;
+        tasks.get(place)
+    }
+
+    pub fn is_at_hand(&mut self, batch: &Batch, index: u32, io: &impl Io) -> bool {
+        let is_loaded = self.loaded.contains_key(&(batch.tasks_file, batch.run(index).1.offset));
+        (is_loaded || self.loads < LOADS_PER_ENTRY) && self.task(batch, index, io).is_some()
+    }
+
+    pub fn begin_entry(&mut self) {
+        self.loads = 0;
+    }
+
+    pub fn evict_unused(&mut self) {
+        self.loaded.retain(|_, (_, used)| std::mem::take(used));
     }
 }
 

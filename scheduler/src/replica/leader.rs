@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use mayfly_proto::fleet::{Attempt, Orders, Pools, Report};
+use mayfly_proto::fleet::{Attempt, Ended, Orders, Pools, Report};
 use mayfly_proto::tls::Caller;
 use mayfly_proto::types::{Outcome, Pool};
 use prost::Message;
@@ -17,6 +17,9 @@ use crate::placement::{self, Offer, Turns};
 use crate::state::State;
 
 const ENTRY_BYTES: usize = 2 << 20;
+const ORDERS_BYTES: usize = 8 << 20;
+/// How long work waits when no worker could run it, in case one that can is about to join.
+const STUCK_US: u64 = 3_600_000_000;
 /// In ticks, like the rest. A `forget` waits for an assignment to ride with.
 const FORGET_DELAY: u64 = 8;
 const LONGEST_SWEEP_INTERVAL: u64 = 2400;
@@ -118,15 +121,16 @@ impl Leader {
         // the log, and what the worker holds can be judged only after them.
         let (worker, info, incarnation) = (caller.name.to_string(), hello.info, hello.incarnation);
         self.ops.push_back(Op::Greet(Greet { worker, info, incarnation, session: id }));
-        self.report(number, id, first);
+        self.report(state, number, id, first);
         Ok((number, id))
     }
 
     pub fn report(
         &mut self,
+        state: &State,
         worker: u32,
         session: u64,
-        Report { pools, ready, ended, declined, .. }: Report,
+        Report { pools, mut ready, mut ended, mut declined, .. }: Report,
     ) {
         let Some(post) = self.posts.get_mut(worker as usize) else { return };
         // The worker repeats it all in its next session.
@@ -136,6 +140,19 @@ impl Leader {
         if let Some(Pools { pools }) = pools {
             session.pools = pools;
         }
+        // The state machine would ignore the rest, but it would still fill the log.
+        let latest = |attempt: &Attempt| {
+            Some(state.records.placed(&state.held_by(worker, attempt)?)?.latest)
+        };
+        ready.retain(|attempt| latest(attempt).is_some_and(|latest| !latest.ready));
+        declined.retain(|attempt| latest(attempt).is_some());
+        let is_stale = |ended: &mut Ended| {
+            ended.attempt.as_ref().is_none_or(|attempt| state.held_by(worker, attempt).is_none())
+        };
+        session
+            .unsent
+            .forget
+            .extend(ended.extract_if(.., is_stale).filter_map(|stale| stale.attempt));
         let failed = ended.iter().any(|ended| {
             ended.exit.as_ref().is_none_or(|exit| exit.outcome() == Outcome::InfraError)
         });
@@ -171,6 +188,7 @@ impl Leader {
             (self.tuning.retention_us / TICK_US / 4).clamp(1, LONGEST_SWEEP_INTERVAL),
         ) {
             self.ops.push_back(Op::Sweep(Sweep { retention_us: self.tuning.retention_us }));
+            self.ops.extend(state.give_up_on_stuck(self.tuning.retention_us.min(STUCK_US)));
         }
         while let Some((_, attempt)) = self.undecided.pop_front_if(|(due, _)| *due <= now) {
             self.ops.push_back(Op::Decide(Decide { attempt: Some(attempt), retry: false }));
@@ -180,6 +198,7 @@ impl Leader {
         }
         // Rests end, grants expire and damaged files are repaired with no other sign.
         self.replan = true;
+        self.runs.evict_unused();
         for (post, number) in self.posts.iter_mut().zip(0..) {
             post.flush();
             if post
@@ -218,7 +237,8 @@ impl Leader {
         let mut placements = Vec::new();
         if any_wait || !fresh.is_empty() {
             let offers = offers(&mut self.posts, state, self.ticks);
-            let is_readable = |batch: &_, index| self.runs.task(batch, index, io).is_some();
+            self.runs.begin_entry();
+            let is_readable = |batch: &_, index| self.runs.is_at_hand(batch, index, io);
             let plan =
                 placement::plan(state, &fresh, offers, &mut self.turns, clock.unix_ms, is_readable);
             placements = plan.placements;
@@ -265,8 +285,23 @@ impl Post {
     /// A worker that does not keep up loses its session, and is reconciled in the next.
     pub fn flush(&mut self) {
         self.session.take_if(|session| {
-            session.unsent != Orders::default()
-                && session.sender.try_send(std::mem::take(&mut session.unsent)).is_err()
+            while session.unsent != Orders::default() {
+                let mut orders = std::mem::take(&mut session.unsent);
+                let mut bytes = 0;
+                let overflow = orders.assign.iter().position(|assignment| {
+                    bytes += assignment.encoded_len();
+                    bytes > ORDERS_BYTES
+                });
+                // A stop must not overtake the assignment that it is for.
+                if let Some(overflow) = overflow {
+                    session.unsent.assign = orders.assign.split_off(overflow.max(1));
+                    session.unsent.stop = std::mem::take(&mut orders.stop);
+                }
+                if session.sender.try_send(orders).is_err() {
+                    return true;
+                }
+            }
+            false
         });
     }
 }
@@ -297,4 +332,41 @@ fn offers<'a>(posts: &'a mut [Post], state: &'a State, now: u64) -> Vec<Offer<'a
         })
     };
     posts.iter_mut().zip(0..).filter_map(offer).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use mayfly_proto::fleet::assignment::Work;
+    use mayfly_proto::fleet::{Assignment, Stop};
+    use mayfly_proto::limits::MAX_COMMAND_BYTES;
+    use mayfly_proto::types;
+
+    use super::*;
+
+    #[test]
+    fn large_orders_are_split_and_a_stop_stays_behind_its_assignment() {
+        let work = Some(Work::Task(types::Command {
+            cwd: "x".repeat(MAX_COMMAND_BYTES),
+            ..Default::default()
+        }));
+        let unsent = Orders {
+            assign: vec![Assignment { work, ..Assignment::default() }; 10],
+            stop: vec![Stop::default()],
+            ..Orders::default()
+        };
+        let (sender, mut receiver) = mpsc::channel(8);
+        let session = Session {
+            id: 0,
+            sender,
+            greeting: None,
+            unsent,
+            pools: Vec::new(),
+            rest: 0,
+            rests_until: 0,
+        };
+        Post { session: Some(session), heard_at: None }.flush();
+        let sent = std::iter::from_fn(|| receiver.try_recv().ok())
+            .map(|orders| (orders.assign.len(), orders.stop.len()));
+        assert_eq!(Vec::from_iter(sent), [(3, 0), (3, 0), (3, 0), (1, 1)]);
+    }
 }

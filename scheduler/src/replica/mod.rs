@@ -43,6 +43,9 @@ const MAX_INBOX: usize = 200_000;
 /// A replica that has applied anything checkpoints this often, which is when deleted files go.
 const CHECKPOINT_TICKS: u64 = 12_000;
 
+/// A large state is checkpointed less often, or the cost would grow with the square of a queue.
+const LOG_PER_CHECKPOINT: usize = 4;
+
 /// The world around a replica.
 pub trait Io: Clone {
     /// May lose it. A snapshot's message must be filled from the stored checkpoint.
@@ -131,6 +134,7 @@ pub struct Replica<I: Io> {
     peers_heard_at: BTreeMap<u64, u64>,
     /// Bytes applied since the last checkpoint was begun, and the tick at which it was.
     since_checkpoint: (usize, u64),
+    checkpoint_size: usize,
     checkpointing: bool,
 }
 
@@ -170,6 +174,7 @@ impl<I: Io> Replica<I> {
             led_at: 0,
             peers_heard_at: BTreeMap::new(),
             since_checkpoint: (0, 0),
+            checkpoint_size: 0,
             checkpointing: false,
         })
     }
@@ -431,13 +436,16 @@ impl<I: Io> Replica<I> {
     fn checkpoint_if_due(&mut self) {
         let (bytes, begun_at) = self.since_checkpoint;
         let log = self.raft.store();
-        let due = bytes >= self.tuning.checkpoint_bytes
+        let due = bytes
+            >= self.tuning.checkpoint_bytes.max(self.checkpoint_size * LOG_PER_CHECKPOINT)
             || self.ticks - begun_at >= CHECKPOINT_TICKS
             || log.checkpoint_wanted.get();
         if due && !self.checkpointing && self.applied.0 > log.checkpoint.index {
             log.checkpoint_wanted.set(false);
             (self.checkpointing, self.since_checkpoint) = (true, (0, self.ticks));
-            self.io.checkpoint(self.capture());
+            let checkpoint = self.capture();
+            self.checkpoint_size = checkpoint.records.len();
+            self.io.checkpoint(checkpoint);
         }
     }
 }

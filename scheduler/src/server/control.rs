@@ -1,5 +1,7 @@
 //! What workers, and nodes that are joining, call.
 
+use std::sync::Arc;
+
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use mayfly_proto::fleet::control_server::Control;
@@ -8,9 +10,11 @@ use mayfly_proto::fleet::{
     Attempt, BlobOf, JoinRequest, Orders, OutputPiece, Report, Term, Welcome,
 };
 use mayfly_proto::id::{self, NodeName};
+use mayfly_proto::limits::{Invalid, MAX_INLINE_BYTES, MAX_NAME_BYTES, require};
 use mayfly_proto::tls::Caller;
 use mayfly_proto::types::{BlobPiece, Empty, Role};
-use tokio::sync::mpsc;
+use prost::Message;
+use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -19,6 +23,22 @@ use crate::format::command::Op;
 use crate::state::no_such_blob;
 
 const UNSENT_ORDERS: usize = 256;
+const QUEUED_REPORTS: usize = 4;
+const MAX_DESCRIPTION_BYTES: usize = 256 << 10;
+
+/// Some of this is kept in the state, or copied into every result.
+fn check(report: &Report) -> Result<(), Invalid> {
+    let is_small = |message: usize| message <= MAX_DESCRIPTION_BYTES;
+    let hello_fits = report.hello.as_ref().is_none_or(|hello| {
+        let names =
+            [hello.incarnation.len(), hello.info.as_ref().map_or(0, |info| info.kernel.len())];
+        names.iter().all(|&bytes| bytes <= MAX_NAME_BYTES)
+            && hello.info.iter().all(|info| is_small(info.encoded_len()))
+    });
+    let pools_fit = report.pools.iter().all(|pools| is_small(pools.encoded_len()));
+    let results_fit = report.ended.iter().all(|ended| ended.encoded_len() <= 4 * MAX_INLINE_BYTES);
+    require(hello_fits && pools_fit && results_fit, || "the report is too large".into())
+}
 
 fn not_leader() -> Status {
     Status::unavailable("this scheduler is not the leader")
@@ -106,6 +126,7 @@ impl Control for Scheduler {
         self.check(|state| state.worker_number(&caller)).await?;
         let mut reports = request.into_inner();
         let first = reports.message().await?.unwrap_or_default();
+        check(&first)?;
         let (sender, orders) = mpsc::channel(UNSENT_ORDERS);
         let opened = self.ask(move |replica| {
             replica.lead(|leader, state| leader.connect(state, &caller, first, sender))
@@ -114,9 +135,14 @@ impl Control for Scheduler {
 
         let shared = self.0.clone();
         tokio::spawn(async move {
-            while let Ok(Some(report)) = reports.message().await {
+            let turns = Arc::new(Semaphore::new(QUEUED_REPORTS));
+            while let Ok(turn) = Arc::clone(&turns).acquire_owned().await
+                && let Ok(Some(report)) = reports.message().await
+                && check(&report).is_ok()
+            {
                 shared.call(move |replica| {
-                    replica.lead(|leader, _| leader.report(worker, session, report)).unwrap_or(())
+                    replica.lead(|leader, state| leader.report(state, worker, session, report));
+                    drop(turn);
                 });
             }
             shared.call(move |replica| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytes::Bytes;
 use mayfly_proto::fleet::FileSpan;
-use mayfly_proto::id::text_from;
+use mayfly_proto::id::{stamp_of, text_from};
 use mayfly_proto::membership::Member;
 use mayfly_proto::public::TaskResult;
 use mayfly_proto::types::Role;
@@ -20,6 +20,9 @@ use crate::format::{Finished, Single, Submit};
 use crate::replica::{Io, Replica};
 use crate::state::{Reply, State, reused_key};
 use crate::{backup, frame};
+
+/// Of which at least 17, or 85 bits, can't be guessed.
+const ID_DIGITS: usize = 23;
 
 #[derive(Clone)]
 pub struct Scheduler(pub(super) Shared);
@@ -94,7 +97,8 @@ impl Scheduler {
         hasher
             .update(&self.state().records.secret)
             .update(format!("{kind}{tenant}/{idempotency_key}").as_bytes());
-        format!("{kind}{}", text_from(&hasher.finalize().as_bytes()[..19]))
+        let stamp = stamp_of(idempotency_key).unwrap_or_default();
+        format!("{kind}{stamp}{}", text_from(&hasher.finalize().as_bytes()[stamp.len()..ID_DIGITS]))
     }
 
     pub(super) async fn blocking<T: Send + 'static>(

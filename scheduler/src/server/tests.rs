@@ -49,6 +49,7 @@ async fn a_certificate_is_good_only_for_its_role_and_only_until_it_is_revoked() 
         digest: id::digest("secret"),
         role: Role::Worker.into(),
         expires_unix_ms: u64::MAX,
+        key: String::new(),
     };
     scheduler.propose("", Op::AddJoinToken(token)).await.unwrap();
     let authority = scheduler.member().credentials().authority;

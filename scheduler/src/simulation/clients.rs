@@ -67,11 +67,21 @@ fn administer(change: Kind) -> Op {
 
 fn join(role: Role, name: String, public_key: bytes::Bytes) -> Op {
     Op::Join(JoinRequest {
-        secret: role.name().into(),
+        secret: name.clone(),
         role: role.into(),
         name,
         public_key,
         address: String::new(),
+    })
+}
+
+/// For the node of this name.
+fn token(name: &str, role: Role) -> Op {
+    Op::AddJoinToken(JoinToken {
+        digest: name.into(),
+        role: role.into(),
+        expires_unix_ms: u64::MAX,
+        key: String::new(),
     })
 }
 
@@ -88,14 +98,10 @@ impl Clients {
         let quota = Some(Quota { vms: QUOTA_VMS, ..Quota::default() });
         let mut ops =
             vec![administer(Kind::SetTenant(SetTenant { name: "two".into(), weight: 2, quota }))];
-        for role in [Role::Worker, Role::Scheduler] {
-            ops.push(Op::AddJoinToken(JoinToken {
-                digest: role.name().into(),
-                role: role.into(),
-                expires_unix_ms: u64::MAX,
-            }));
-        }
-        ops.extend((2..=replicas).map(join_scheduler));
+        ops.extend(workers.iter().map(|worker| token(worker.caller.name.as_str(), Role::Worker)));
+        ops.extend((2..=replicas).flat_map(|number| {
+            [token(&format!("scheduler-{number}"), Role::Scheduler), join_scheduler(number)]
+        }));
         ops.extend(workers.iter().map(|Worker { caller, .. }| {
             join(Role::Worker, caller.name.to_string(), caller.public_key.clone())
         }));
@@ -228,7 +234,11 @@ impl Clients {
                 let staying = self.members.iter().filter(|(id, _)| !self.leaving.contains(id));
                 let (&id, name) = staying.choose(rng).unwrap();
                 self.leaving.insert(id);
-                script([join_scheduler(self.count), administer(Kind::RemoveNode(name.clone()))])
+                script([
+                    token(&format!("scheduler-{}", self.count), Role::Scheduler),
+                    join_scheduler(self.count),
+                    administer(Kind::RemoveNode(name.clone())),
+                ])
             }
             // The gateways of tasks that have shown nothing ask for another try.
             _ => {

@@ -254,7 +254,7 @@ impl Link {
         {
             match (self.session, self.sender.take()) {
                 (Some((worker, session)), _) => {
-                    replica.lead(|leader, _| leader.report(worker, session, report));
+                    replica.lead(|leader, state| leader.report(state, worker, session, report));
                 }
                 (None, Some(sender)) => {
                     self.session = replica

@@ -12,6 +12,9 @@ use crate::format::{AddTasks, Batch, Run, Try};
 /// Cancelling a million tasks in one entry would stall every replica past an election.
 const CANCELLED_PER_ENTRY: u32 = 8192;
 const FRAME_BYTES: usize = 512 << 10;
+const MAX_ID_BYTES: usize = 256 << 20;
+/// What a run counts as beside its ids, which also bounds how many there are to add up.
+const RUN_BYTES: usize = 4096;
 const MAX_UNFINISHED_BATCHES: usize = 1024;
 
 impl Batch {
@@ -98,8 +101,10 @@ impl State {
             return Err(Status::resource_exhausted(refusal));
         }
         let (number, id) = (self.next_number(), batch.id.clone());
-        (batch.tasks_file, batch.results_file) =
-            (self.create_file(&batch.tenant), self.create_file(&batch.tenant));
+        (batch.tasks_file, batch.results_file) = (
+            self.create_file(&batch.tenant, batch.encoded_len()),
+            self.create_file(&batch.tenant, 0),
+        );
         (batch.created, batch.active_us) = (self.records.time, self.time().uptime_us);
         self.index.account(&batch.tenant).unfinished_batches.insert(number);
         self.index.batch_numbers.insert(id.clone(), number);
@@ -131,6 +136,18 @@ impl State {
         }
         let (tenant, file) = (batch.tenant.clone(), batch.tasks_file);
         self.admit(&tenant, count)?;
+        let unfinished = self.index.accounts[&tenant]
+            .unfinished_batches
+            .iter()
+            .map(|number| &self.records.batches[number]);
+        let held: usize = unfinished
+            .flat_map(|batch| batch.runs.values())
+            .map(|run| run.ids.len() + RUN_BYTES)
+            .sum();
+        if held > MAX_ID_BYTES {
+            let refusal = "the ids of the tenant's unfinished tasks fill 256 MiB; send the rest when some have ended";
+            return Err(Status::resource_exhausted(refusal));
+        }
         let blobs = self.blob_keys(&tenant, &add.blobs)?;
         self.hold_blobs_for(number, blobs);
 
@@ -269,17 +286,30 @@ impl State {
 
     /// A batch whose upload was abandoned expires like one that has finished.
     pub(super) fn expire_batches(&mut self, before_us: u64, effects: &mut Effects) {
-        let is_over = |_: &u64, batch: &mut Batch| {
-            batch.done == batch.received && batch.active_us < before_us
-        };
-        for (number, batch) in Vec::from_iter(self.records.batches.extract_if(.., is_over)) {
-            self.index.batch_numbers.remove(&batch.id);
-            self.index.cancelling.remove(&number);
-            self.index.account(&batch.tenant).unfinished_batches.remove(&number);
-            self.delete_file(batch.tasks_file);
-            self.delete_file(batch.results_file);
-            batch.blobs.keys().for_each(|key| self.release_blob(key));
-            effects.touched.push(batch.id);
+        let expired = self
+            .records
+            .batches
+            .values()
+            .filter(|batch| batch.done == batch.received && batch.active_us < before_us);
+        for id in Vec::from_iter(expired.map(|batch| batch.id.clone())) {
+            let _none_of_its_tasks_is_left = self.delete_batch(&id, effects);
         }
+    }
+
+    pub(super) fn delete_batch(&mut self, id: &str, effects: &mut Effects) -> Result<(), Status> {
+        let Some(&number) = self.index.batch_numbers.get(id) else { return Ok(()) };
+        let is_over = |_: &u64, batch: &mut Batch| batch.done == batch.received;
+        let batch = self.records.batches.extract_if(number..=number, is_over).next();
+        let (_, batch) = batch.ok_or(Status::failed_precondition(
+            "the batch has tasks that have not ended; cancel it first",
+        ))?;
+        self.index.batch_numbers.remove(id);
+        self.index.cancelling.remove(&number);
+        self.index.account(&batch.tenant).unfinished_batches.remove(&number);
+        self.delete_file(batch.tasks_file);
+        self.delete_file(batch.results_file);
+        batch.blobs.keys().for_each(|key| self.release_blob(key));
+        effects.touched.push(batch.id);
+        Ok(())
     }
 }

@@ -52,8 +52,8 @@ impl State {
         let touched_us = self.time().uptime_us;
         if upload != 0 {
             let blob = self.records.uploads.remove(&upload);
-            let mut blob =
-                blob.unwrap_or_else(|| Blob { file: self.create_file(&tenant), ..Blob::default() });
+            let mut blob = blob
+                .unwrap_or_else(|| Blob { file: self.create_file(&tenant, 0), ..Blob::default() });
             let checked = if offset != blob.size {
                 Err(Status::unavailable("a piece of the blob went missing"))
             } else if offset + data.len() as u64 > MAX_BLOB_BYTES {

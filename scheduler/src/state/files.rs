@@ -5,10 +5,21 @@ use super::{Effects, State};
 use crate::format::ArchiveFile;
 use crate::frame;
 
+const USUAL_RECORD_BYTES: u64 = 256;
+/// How many bytes of a storage quota one byte of the state takes. So the quota bounds memory too.
+const COST_OF_MEMORY: u64 = 256;
+
 impl State {
-    pub(super) fn create_file(&mut self, tenant: &str) -> u64 {
-        let number = self.next_number();
-        self.records.files.insert(number, ArchiveFile { length: 0, tenant: tenant.into() });
+    /// `record_bytes` is how much of the state, beyond the usual, lasts as long as the file.
+    pub(super) fn create_file(&mut self, tenant: &str, record_bytes: usize) -> u64 {
+        let (number, overhead) =
+            (self.next_number(), (USUAL_RECORD_BYTES + record_bytes as u64) * COST_OF_MEMORY);
+        if !tenant.is_empty() {
+            self.index.account(tenant).stored_bytes += overhead;
+        }
+        self.records
+            .files
+            .insert(number, ArchiveFile { length: 0, tenant: tenant.into(), overhead });
         number
     }
 
@@ -29,7 +40,7 @@ impl State {
         if let Some(file) =
             self.records.files.remove(&number).filter(|file| !file.tenant.is_empty())
         {
-            self.index.account(&file.tenant).stored_bytes -= file.length;
+            self.index.account(&file.tenant).stored_bytes -= file.length + file.overhead;
         }
     }
 

@@ -70,7 +70,10 @@ impl Index {
             index.add_worker(&worker.name, number);
         }
         for file in records.files.values().filter(|file| !file.tenant.is_empty()) {
-            index.account(&file.tenant).stored_bytes += file.length;
+            index.account(&file.tenant).stored_bytes += file.length + file.overhead;
+        }
+        for (tenant, bytes) in records.history.iter().flat_map(|segment| &segment.charges) {
+            index.account(tenant).stored_bytes += bytes;
         }
         let mut placed = Vec::new();
         for (id, single) in &records.singles {

@@ -26,10 +26,10 @@ use tonic::Status;
 pub(crate) use self::blobs::no_such_blob;
 pub(crate) use self::index::{Account, Index};
 pub(crate) use self::jobs::JobId;
-pub(crate) use self::singles::reused_key;
+pub(crate) use self::singles::{id_hash, reused_key};
 pub use self::tenants::DEFAULT_TENANT;
 use crate::format::command::Op;
-use crate::format::{Command, Entry, Records, Scheduler, Time};
+use crate::format::{Command, Entry, JoinToken, Records, Scheduler, Time};
 
 /// A command's answer: the id of what it made, if the caller could not know that.
 pub type Reply = Result<String, Status>;
@@ -76,10 +76,10 @@ impl State {
         let mut state = Self::default();
         state.records.secret = secret;
         state.records.counter = founder.raft_id;
-        state
-            .records
-            .schedulers
-            .insert(founder.name.clone(), Scheduler { member: Some(founder), leaving: false });
+        state.records.schedulers.insert(
+            founder.name.clone(),
+            Scheduler { member: Some(founder), ..Scheduler::default() },
+        );
         state.found_tenant(admin_key);
         state
     }
@@ -130,14 +130,15 @@ impl State {
             Op::AddTasks(tasks) => self.add_tasks(tasks, effects)?,
             Op::CancelBatch(stop) => self.cancel_batch(&stop.id, &stop.reason, effects),
             Op::CloseBatch(id) => self.close_batch(&id),
+            Op::DeleteBatch(id) => self.delete_batch(&id, effects)?,
             Op::StoreBlob(piece) => self.store_blob(piece, effects)?,
             Op::Greet(greeting) => self.greet(greeting, effects),
             Op::Hear(report) => self.hear(report, effects),
             Op::Lose(name) => self.lose(&name, "stopped answering", effects),
             Op::Administer(change) => self.administer(change, key, effects)?,
-            Op::AddJoinToken(token) => {
-                drop(self.records.join_tokens.insert(token.digest.clone(), token))
-            }
+            Op::AddJoinToken(token) => drop(
+                self.records.join_tokens.insert(token.digest.clone(), JoinToken { key, ..token }),
+            ),
             Op::Join(request) => self.join(request, effects)?,
             Op::Sweep(sweep) => {
                 let Time { unix_ms, uptime_us } = self.time();

@@ -72,6 +72,8 @@ impl State {
         let JoinRequest { secret, name, public_key, address, .. } = request;
         let token =
             self.records.join_tokens.get(&secret).filter(|token| token.expires_unix_ms > unix_ms);
+        let token = token
+            .filter(|token| token.key.is_empty() || self.live_key(&token.key, unix_ms).is_ok());
         let token =
             token.ok_or(Status::permission_denied("the join token has expired; make a new one"))?;
         if token.role() != role {
@@ -111,7 +113,10 @@ impl State {
             let number =
                 (1..=MAX_WORKERS).find(|number| taken.next() != Some(number)).ok_or_else(full)?;
             self.index.add_worker(&name, number);
-            self.records.workers.insert(number, Worker { name, public_key, ..Worker::default() });
+            self.records.workers.insert(
+                number,
+                Worker { name, public_key, joined_with: secret, ..Worker::default() },
+            );
         } else if self.records.schedulers.len() < MAX_SCHEDULERS {
             let member = Some(Member {
                 raft_id: self.next_number(),
@@ -119,7 +124,9 @@ impl State {
                 address,
                 public_key,
             });
-            self.records.schedulers.insert(name, Scheduler { member, leaving: false });
+            self.records
+                .schedulers
+                .insert(name, Scheduler { member, leaving: false, joined_with: secret });
             effects.roster_changed = true;
         } else {
             return Err(full());
@@ -191,6 +198,13 @@ impl State {
             .schedulers
             .iter()
             .any(|(other, scheduler)| other != name && !scheduler.leaving);
+        // Whoever has the node may have its token too.
+        let scheduler = self.records.schedulers.get(name).map(|scheduler| &scheduler.joined_with);
+        if let Some(token) =
+            scheduler.or(self.worker_named(name).map(|worker| &worker.joined_with)).cloned()
+        {
+            self.records.join_tokens.remove(&token);
+        }
         match self.records.schedulers.get_mut(name) {
             Some(scheduler) if others_stay => scheduler.leaving = true,
             Some(_) => {
@@ -226,9 +240,10 @@ impl State {
         self.records.attempt_floor += RESTORE_LEAP;
         founder.raft_id = self.next_number();
         let raft_id = founder.raft_id;
-        self.records
-            .schedulers
-            .insert(founder.name.clone(), Scheduler { member: Some(founder), leaving: false });
+        self.records.schedulers.insert(
+            founder.name.clone(),
+            Scheduler { member: Some(founder), ..Scheduler::default() },
+        );
         self.records.workers.values_mut().for_each(|worker| worker.doubtful = true);
         let unsafe_to_start = self
             .records

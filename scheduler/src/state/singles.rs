@@ -9,10 +9,11 @@ use super::{Effects, JobId, Order, State};
 use crate::format::{Decide, Finished, Segment, Single, Submit, Try};
 
 /// How far a gateway's index of the history may lag when it submits.
-const RECENT_IDS: u64 = 1 << 13;
+const RECENT_IDS: u64 = 1 << 14;
 const MAX_QUEUED_BYTES: u64 = 128 * MIB;
 /// The queue's cost for one single, beyond its command and inputs.
 const OVERHEAD_BYTES: u64 = 1024;
+const MAX_WAITING_KINDS: usize = 256;
 const SEGMENTS_PER_RETENTION: u64 = 8;
 
 impl Single {
@@ -21,7 +22,7 @@ impl Single {
     }
 }
 
-fn id_hash(id: &str) -> u64 {
+pub(crate) fn id_hash(id: &str) -> u64 {
     u64::from_le_bytes(*blake3::hash(id.as_bytes()).as_bytes().first_chunk().expect("32 bytes"))
 }
 
@@ -45,10 +46,18 @@ impl State {
                 Err(reused_key())
             };
         }
-        let (ended, hash) = (self.records.singles_ended, id_hash(&id));
-        let recent = |count: u64| self.records.recently_ended[(count % RECENT_IDS) as usize];
-        if checked_through + RECENT_IDS < ended
-            || (checked_through..ended).any(|count| recent(count) == hash)
+        let unchecked = self.records.singles_ended.saturating_sub(checked_through);
+        let (newer, older) = self
+            .records
+            .recently_ended
+            .split_at((self.records.singles_ended % RECENT_IDS) as usize);
+        let unchecked = usize::try_from(unchecked).unwrap_or(usize::MAX);
+        let hash = id_hash(&id);
+        let last =
+            |ids: &[u64], count: usize| ids[ids.len().saturating_sub(count)..].contains(&hash);
+        if unchecked > newer.len() + older.len()
+            || last(newer, unchecked)
+            || last(older, unchecked.saturating_sub(newer.len()))
         {
             return Err(Status::aborted("the history has moved on"));
         }
@@ -59,6 +68,13 @@ impl State {
             return Err(Status::resource_exhausted(
                 "too many single tasks are waiting; send this many as a batch",
             ));
+        }
+        if account.lanes.len() >= MAX_WAITING_KINDS
+            && !account.lanes.contains_key(&single.spec().encode_to_vec())
+        {
+            return Err(Status::resource_exhausted(format!(
+                "a tenant's single tasks wait for at most {MAX_WAITING_KINDS} kinds of VM"
+            )));
         }
         let blobs =
             self.blob_keys(&single.tenant, single.inputs.iter().flat_map(|inputs| inputs.blobs()))?;
@@ -154,6 +170,7 @@ impl State {
         segment.written_us = now_us;
         let blobs = self.blob_keys(&single.tenant, outputs.iter().flat_map(Outputs::blobs));
         self.hold_blobs_in(&mut segment.blobs, blobs.unwrap_or_default());
+        let tenant = single.tenant.clone();
         let finished = Finished {
             tenant: single.tenant,
             fingerprint: single.fingerprint,
@@ -164,7 +181,10 @@ impl State {
             result: Some(RunResult { id: id.clone(), ..result }),
             outputs,
         };
-        self.append(segment.file, &finished.encode_to_vec(), effects);
+        let record = finished.encode_to_vec();
+        self.append(segment.file, &record, effects);
+        self.index.account(&tenant).stored_bytes += record.len() as u64;
+        *segment.charges.entry(tenant).or_default() += record.len() as u64;
         self.records.history.push(segment);
 
         match self
@@ -180,7 +200,7 @@ impl State {
     }
 
     fn open_segment(&mut self) {
-        let (file, now_us) = (self.create_file(""), self.time().uptime_us);
+        let (file, now_us) = (self.create_file("", 0), self.time().uptime_us);
         let first = self.records.singles_ended;
         self.records.history.push(Segment {
             file,
@@ -201,6 +221,10 @@ impl State {
         {
             let segment = self.records.history.remove(0);
             self.delete_file(segment.file);
+            segment
+                .charges
+                .iter()
+                .for_each(|(tenant, bytes)| self.index.account(tenant).stored_bytes -= bytes);
             segment.blobs.keys().for_each(|key| self.release_blob(key));
         }
         let is_full = |open: &Segment| {

@@ -7,7 +7,7 @@ use mayfly_proto::public::{Change, Key, Privilege, Quota, Scope};
 use mayfly_proto::types::{Resources, Spec};
 use tonic::Status;
 
-use super::{Effects, State};
+use super::{Account, Effects, State};
 use crate::format::Tenant;
 
 pub const DEFAULT_TENANT: &str = "default";
@@ -32,6 +32,16 @@ impl Tenant {
         within(quota.vms, vms + 1)
             && within(quota.cpus, used.cpus.into())
             && within(quota.memory_mib, used.memory_mib)
+    }
+
+    pub(crate) fn check_storage(&self, account: &Account) -> Result<(), Status> {
+        let most = self.quota.unwrap_or_default().storage_mib;
+        if within(most.saturating_mul(MIB), account.stored_bytes) {
+            return Ok(());
+        }
+        Err(Status::resource_exhausted(format!(
+            "the tenant has used its quota of {most} MiB of storage"
+        )))
     }
 
     pub(super) fn bill(&mut self, share: Resources, held_us: u64) {
@@ -79,13 +89,7 @@ impl State {
                 "{count} more would pass the tenant's quota of {most} queued tasks, of which {queued} are in use"
             )));
         }
-        if !within(quota.storage_mib.saturating_mul(MIB), account.stored_bytes) {
-            let most = quota.storage_mib;
-            return Err(Status::resource_exhausted(format!(
-                "the tenant has used its quota of {most} MiB of storage"
-            )));
-        }
-        Ok(())
+        self.records.tenants[tenant].check_storage(account)
     }
 
     pub(super) fn administer(

@@ -10,7 +10,7 @@ use mayfly_proto::types::{
 use tonic::Code;
 
 use super::*;
-use crate::format::{Greet, Hear, JoinToken, Single, StoreBlob, Submit, Sweep};
+use crate::format::{Greet, Hear, JoinToken, Single, Stop, StoreBlob, Submit, Sweep};
 use crate::placement::{Offer, Turns, plan};
 
 const HOUR_US: u64 = 3_600_000_000;
@@ -271,4 +271,76 @@ fn an_eviction_moves_what_is_safe_to_repeat_and_cancels_the_rest() {
     fleet.apply(Op::Administer(Change { change: Some(Kind::Evict("w1".into())) })).unwrap();
     assert_eq!(fleet.place(), "collected@1");
     assert!(fleet.state.records.singles["streamed"].latest.as_ref().unwrap().stop.is_some());
+}
+
+#[test]
+fn a_reservation_does_not_hold_up_a_tenant_that_has_less() {
+    let mut fleet = Fleet::new(&[8]);
+    fleet.submit("sleeper", task("a", 1));
+    fleet.place();
+    fleet.submit("large", task("a", 8));
+    fleet.submit("small", task("b", 1));
+    assert_eq!(fleet.place(), "small@1");
+}
+
+#[test]
+fn a_tenant_past_its_storage_starts_nothing_and_is_told_why_in_the_end() {
+    let mut fleet = Fleet::new(&[1]);
+    fleet.set_tenant("b", 1, Quota { storage_mib: 1, ..Quota::default() });
+    fleet.submit("waiting", task("b", 1));
+    // Each of these costs memory, however small it is.
+    for upload in 1..=17 {
+        let piece = StoreBlob {
+            tenant: "b".into(),
+            upload,
+            digest: upload.to_string(),
+            is_output: true,
+            ..StoreBlob::default()
+        };
+        fleet.apply(Op::StoreBlob(piece)).unwrap();
+    }
+    assert_eq!(fleet.place(), "");
+    assert!(fleet.state.give_up_on_stuck(HOUR_US).is_empty());
+    fleet.time.uptime_us = 2 * HOUR_US;
+    fleet.place();
+    let [Op::Stop(stop)] = &fleet.state.give_up_on_stuck(HOUR_US)[..] else {
+        panic!("nothing is given up")
+    };
+    assert_eq!(
+        (&*stop.id, &*stop.reason),
+        ("waiting", "the tenant has used its quota of 1 MiB of storage")
+    );
+}
+
+#[test]
+fn a_removed_nodes_token_admits_nobody() {
+    let mut fleet = Fleet::new(&[1]);
+    fleet.apply(Op::Administer(Change { change: Some(Kind::RemoveNode("w1".into())) })).unwrap();
+    let refusal =
+        fleet.apply(Op::Join(JoinRequest { name: "w2".into(), ..JoinRequest::default() }));
+    assert_eq!(refusal.unwrap_err().code(), Code::PermissionDenied);
+}
+
+#[test]
+fn an_id_that_has_just_ended_is_not_admitted_again_wherever_the_ring_stands() {
+    let mut fleet = Fleet::new(&[]);
+    for count in 1..=20_000_u64 {
+        let id = format!("s{count}");
+        fleet.submit(&id, task("a", 1));
+        fleet.apply(Op::Stop(Stop { id, reason: String::new() })).unwrap();
+        if count % 4096 <= 1 && count > 3 {
+            let mut again = |back: u64, checked_through| {
+                let submit = Submit {
+                    id: format!("s{}", count - back),
+                    single: Some(task("a", 1)),
+                    checked_through,
+                };
+                fleet.apply(Op::Submit(submit)).unwrap_err().code()
+            };
+            assert_eq!(
+                [again(0, count - 1), again(2, count - 3), again(count - 1, 0)],
+                [Code::Aborted; 3]
+            );
+        }
+    }
 }

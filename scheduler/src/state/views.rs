@@ -6,7 +6,8 @@ use mayfly_proto::types::{Isolation, Profile, Resources, Role, Spec, WorkerInfo}
 use tonic::Status;
 
 use super::State;
-use crate::format::{Batch, Finished, Single, Tenant};
+use crate::format::command::Op;
+use crate::format::{Batch, Finished, Single, Stop, Tenant};
 
 /// Whether a worker could ever run this.
 pub(crate) fn suits(info: &WorkerInfo, spec: &Spec, may_emulate: bool) -> bool {
@@ -72,6 +73,54 @@ impl State {
         }))
     }
 
+    /// Why waiting work could not start even on an idle fleet.
+    fn why_stuck(&self, tenant: &str, spec: &Spec) -> Option<String> {
+        let storage = self.records.tenants[tenant].check_storage(&self.index.accounts[tenant]);
+        storage
+            .and_then(|()| self.check_runnable(tenant, spec, self.time().unix_ms))
+            .err()
+            .map(|status| status.message().into())
+    }
+
+    fn why_batch_is_stuck(&self, batch: &Batch) -> Option<String> {
+        self.why_stuck(
+            &batch.tenant,
+            batch.spec(batch.queue().next().filter(|_| batch.cancel.is_none())?),
+        )
+    }
+
+    /// Cancellations for what is stuck, and has not moved for `patience_us`.
+    pub(crate) fn give_up_on_stuck(&self, patience_us: u64) -> Vec<Op> {
+        let (mut ops, before_us) = (Vec::new(), self.time().uptime_us.saturating_sub(patience_us));
+        for (tenant, account) in &self.index.accounts {
+            for lane in account.lanes.values() {
+                let is_old = |id: &&String| {
+                    self.records.singles[*id].admitted.unwrap_or_default().uptime_us < before_us
+                };
+                let mut old = lane.values().filter(is_old).peekable();
+                if let Some(reason) = old
+                    .peek()
+                    .and_then(|id| self.why_stuck(tenant, self.records.singles[*id].spec()))
+                {
+                    ops.extend(
+                        old.map(|id| Op::Stop(Stop { id: id.clone(), reason: reason.clone() })),
+                    );
+                }
+            }
+            let batches =
+                account.unfinished_batches.iter().map(|number| &self.records.batches[number]);
+            for batch in
+                batches.filter(|batch| batch.active_us < before_us && batch.running.is_empty())
+            {
+                ops.extend(
+                    self.why_batch_is_stuck(batch)
+                        .map(|reason| Op::CancelBatch(Stop { id: batch.id.clone(), reason })),
+                );
+            }
+        }
+        ops
+    }
+
     pub fn sandbox_view(&self, id: &str, single: &Single) -> Sandbox {
         let latest = single.latest.clone().unwrap_or_default();
         let worker = self.records.workers.get(&latest.worker);
@@ -118,6 +167,7 @@ impl State {
                 false => unix_ms.saturating_sub(created.unix_ms),
             },
             priority: batch.priority,
+            stuck: self.why_batch_is_stuck(batch).unwrap_or_default(),
         }
     }
 

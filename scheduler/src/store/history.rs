@@ -1,22 +1,31 @@
 //! Finds a single that has ended, by its id. The index is in sled, and nothing rests on it being
 //! synced: it only ever catches up with the history files.
+//!
+//! An insert into sled costs as much as the rest of a task, so ids share buckets. A bucket's key is
+//! the start of the id, which is usually its time, and one byte of its hash. What a full bucket can't
+//! take goes to one with a byte more.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
 use bytes::Bytes;
 use mayfly_proto::fleet::FileSpan;
+use mayfly_proto::id::STAMP_LEN;
 use parking_lot::{Mutex, RwLock};
 use prost::Message;
 
-use crate::format::Finished;
 use crate::frame;
-use crate::state::State;
+use crate::state::{State, id_hash};
 
-/// No id is empty.
+/// No bucket's key is empty.
 const MARK: &[u8] = b"";
+const BUCKET_SLOTS: usize = 256;
 
-/// A place in the history.
+/// An id's hash, and the file and offset of its record.
+type Slot = [[u8; 8]; 3];
+
+/// How far the index has come.
 #[derive(Clone, Copy, Message)]
 struct Mark {
     #[prost(uint64, tag = "1")]
@@ -28,19 +37,42 @@ struct Mark {
     count: u64,
 }
 
+/// The part of a `Finished` that is indexed.
+#[derive(Message)]
+struct Record {
+    #[prost(message, tag = "7")]
+    result: Option<Named>,
+}
+
+#[derive(Message)]
+struct Named {
+    #[prost(string, tag = "1")]
+    id: String,
+}
+
 pub struct History {
     db: sled::Db,
-    indexed: RwLock<Mark>,
+    indexed: Mutex<Mark>,
     catching_up: Mutex<()>,
+}
+
+/// The keys of the buckets that may hold an id, in the order in which they fill.
+fn keys(id: &str) -> impl Iterator<Item = Vec<u8>> {
+    let (start, hash) = (&id.as_bytes()[..id.len().min(1 + STAMP_LEN)], id_hash(id).to_le_bytes());
+    (1..=hash.len()).map(move |depth| [start, &hash[..depth]].concat())
+}
+
+fn slots(bucket: &[u8]) -> &[Slot] {
+    bucket.as_chunks().0.as_chunks().0
 }
 
 impl History {
     pub fn open(dir: &Path) -> Result<Self> {
         let path = dir.join("index");
         let open = || -> Result<Self> {
-            let db = sled::Config::new().path(&path).cache_capacity(8 << 20).open()?;
+            let db = sled::Config::new().path(&path).cache_capacity(16 << 20).open()?;
             let indexed = Mark::decode(&*db.get(MARK)?.unwrap_or_default())?;
-            Ok(Self { db, indexed: RwLock::new(indexed), catching_up: Mutex::default() })
+            Ok(Self { db, indexed: Mutex::new(indexed), catching_up: Mutex::default() })
         };
         open().or_else(|error| {
             tracing::warn!("rebuilding the index of results: {error:#}");
@@ -49,17 +81,34 @@ impl History {
         })
     }
 
+    fn mark(&self) -> Mark {
+        *self.indexed.lock()
+    }
+
     /// Where the id's record is, and otherwise how many ended singles are known not to have it.
     pub fn find(&self, id: &str, state: &RwLock<State>) -> Result<Result<(u64, u64), u64>> {
         // After a crash, the index may know of more than the state has replayed.
-        let checked = self.indexed.read().count.min(state.read().records.singles_ended);
-        let place = self.db.get(id)?.map(|place| Mark::decode(&*place)).transpose()?;
-        let place = place.filter(|place| place.offset < state.read().file_length(place.file));
-        Ok(place.map(|place| (place.file, place.offset)).ok_or(checked))
+        let checked = self.mark().count.min(state.read().records.singles_ended);
+        let hash = id_hash(id).to_le_bytes();
+        for key in keys(id) {
+            let bucket = self.db.get(key)?.unwrap_or_default();
+            let matches = slots(&bucket).iter().filter(|[known, ..]| *known == hash);
+            let mut places = matches
+                .map(|&[_, file, offset]| (u64::from_le_bytes(file), u64::from_le_bytes(offset)));
+            if let Some(place) =
+                places.find(|&(file, offset)| offset < state.read().file_length(file))
+            {
+                return Ok(Ok(place));
+            }
+            if slots(&bucket).len() < BUCKET_SLOTS {
+                break;
+            }
+        }
+        Ok(Err(checked))
     }
 
     pub fn is_behind(&self, state: &State) -> bool {
-        self.indexed.read().count < state.records.singles_ended
+        self.mark().count < state.records.singles_ended
     }
 
     /// Indexes all that had ended when it was called.
@@ -69,7 +118,7 @@ impl History {
         read: impl Fn(FileSpan) -> Result<Bytes>,
     ) -> Result<()> {
         let _one_at_a_time = self.catching_up.lock();
-        let mut mark = *self.indexed.read();
+        let mut mark = self.mark();
         let (segments, ended): (Vec<_>, _) = {
             let state = state.read();
             let segments = state
@@ -84,36 +133,100 @@ impl History {
                 mark = Mark { file, offset: 0, count: first };
             }
             while file == mark.file && mark.offset < end {
-                let mut frames = read(FileSpan { file, start: mark.offset, end })?;
+                let (mut frames, mut buckets) =
+                    (read(FileSpan { file, start: mark.offset, end })?, BTreeMap::new());
                 while !frames.is_empty() {
                     let payload = frame::split(&mut frames)?;
-                    let next = Mark {
-                        file,
-                        offset: mark.offset + (frame::HEADER + payload.len()) as u64,
-                        count: mark.count + 1,
-                    };
-                    let id = Finished::decode(payload)?.result.unwrap_or_default().id;
-                    self.db.insert(id, Mark { count: 0, ..mark }.encode_to_vec())?;
-                    mark = next;
+                    let size = (frame::HEADER + payload.len()) as u64;
+                    self.add(
+                        &mut buckets,
+                        &Record::decode(payload)?.result.unwrap_or_default().id,
+                        mark,
+                    )?;
+                    (mark.offset, mark.count) = (mark.offset + size, mark.count + 1);
                 }
+                buckets
+                    .into_iter()
+                    .try_for_each(|(key, bucket)| self.db.insert(key, bucket).map(drop))?;
                 self.db.insert(MARK, mark.encode_to_vec())?;
-                *self.indexed.write() = mark;
+                *self.indexed.lock() = mark;
             }
         }
         // What is left over expired before it was indexed.
-        self.indexed.write().count = mark.count.max(ended);
+        self.indexed.lock().count = mark.count.max(ended);
         Ok(())
     }
 
-    /// Drops the entries of files that are older than `oldest`.
-    pub fn purge(&self, oldest: u64) -> Result<()> {
-        for entry in self.db.iter() {
-            let (id, place) = entry?;
-            if id != MARK && Mark::decode(&*place)?.file < oldest {
-                // The id may have been used again meanwhile.
-                drop(self.db.compare_and_swap(id, Some(place), None::<&[u8]>)?);
+    fn add(&self, changed: &mut BTreeMap<Vec<u8>, Vec<u8>>, id: &str, place: Mark) -> Result<()> {
+        for key in keys(id) {
+            let bucket = match changed.get_mut(&key) {
+                Some(bucket) => bucket,
+                None => changed
+                    .entry(key.clone())
+                    .or_insert(self.db.get(key)?.unwrap_or_default().to_vec()),
+            };
+            if slots(bucket).len() < BUCKET_SLOTS {
+                bucket.extend(
+                    [id_hash(id), place.file, place.offset].map(u64::to_le_bytes).as_flattened(),
+                );
+                break;
             }
         }
         Ok(())
+    }
+
+    /// Drops buckets that point only into files older than `oldest`. A full one leads to others.
+    pub fn purge(&self, oldest: u64) -> Result<()> {
+        for entry in self.db.iter() {
+            let (key, bucket) = entry?;
+            let has_expired =
+                slots(&bucket).iter().all(|&[_, file, _]| u64::from_le_bytes(file) < oldest);
+            if key != MARK && has_expired && slots(&bucket).len() < BUCKET_SLOTS {
+                let _changed_meanwhile =
+                    self.db.compare_and_swap(key, Some(bucket), None::<&[u8]>)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mayfly_proto::types::RunResult;
+
+    use super::*;
+    use crate::format::{ArchiveFile, Finished, Segment};
+
+    #[test]
+    fn every_id_is_found_even_when_all_share_one_stamp() {
+        let (ids, mut file, mut offsets) =
+            (Vec::from_iter((0..80_000).map(|n| format!("s000000{n}"))), Vec::new(), Vec::new());
+        for id in &ids {
+            offsets.push(file.len() as u64);
+            let finished = Finished {
+                result: Some(RunResult { id: id.clone(), ..RunResult::default() }),
+                ..Finished::default()
+            };
+            frame::append(&mut file, &finished.encode_to_vec());
+        }
+        let mut state = State::default();
+        state.records.singles_ended = ids.len() as u64;
+        state.records.history.push(Segment { file: 7, ..Segment::default() });
+        state
+            .records
+            .files
+            .insert(7, ArchiveFile { length: file.len() as u64, ..ArchiveFile::default() });
+        let (dir, state) = (tempfile::tempdir().unwrap(), RwLock::new(state));
+        let history = History::open(dir.path()).unwrap();
+        assert_eq!(history.find(&ids[0], &state).unwrap(), Err(0));
+
+        history.catch_up(&state, |_| Ok(file.clone().into())).unwrap();
+        history.purge(7).unwrap();
+        for (id, offset) in ids.iter().zip(offsets) {
+            assert_eq!(history.find(id, &state).unwrap(), Ok((7, offset)));
+        }
+        assert_eq!(history.find("s000000never", &state).unwrap(), Err(80_000));
+        state.write().records.files.clear();
+        assert_eq!(history.find(&ids[0], &state).unwrap(), Err(80_000));
     }
 }

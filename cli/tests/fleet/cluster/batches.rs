@@ -82,3 +82,19 @@ fn ten_times_the_capacity_all_finishes_and_no_worker_is_overfilled() {
     let results = by_id(&cluster.results(&id));
     assert!(results.len() == 10 && results.values().all(|result| result["stdout"] == "done\n"));
 }
+
+#[test]
+fn the_same_file_under_two_keys_is_two_batches_and_each_can_be_deleted_once_it_has_ended() {
+    let cluster = Cluster::with_slots(1);
+    cluster.mayfly("node cordon w1").ok();
+    let submit = |key| cluster.submit(&format!("--idempotency-key {key}"), scripts(1, "true"));
+    let (one, other) = (submit("one"), submit("other"));
+    assert!(one != other && one == submit("one"));
+    cluster.mayfly(&format!("batch delete {one}")).refused("cancel it first");
+    cluster.mayfly(&format!("batch cancel {one}")).ok();
+    cluster.mayfly(&format!("batch delete {one}")).ok();
+    assert_eq!(
+        Vec::from_iter(cluster.list("batch status").iter().map(|batch| batch["id"].clone())),
+        [other]
+    );
+}

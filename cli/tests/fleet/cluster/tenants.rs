@@ -135,3 +135,32 @@ fn usage_is_what_a_tenant_held_for_as_long_as_it_held_it() {
     );
     assert_eq!(cluster.list("tenant usage default")[0]["cpu_seconds"], 0.0);
 }
+
+#[test]
+fn a_revoked_key_loses_the_shell_that_it_has_open() {
+    let cluster = Cluster::with_slots(1);
+    let lab = cluster.tenant("lab", "");
+    let id = lab.mayfly("sandbox create").word();
+    let mut shell = lab.mayfly(&format!("sandbox exec {id} -- sh")).with_stdin().spawn();
+    shell.send("echo up\n");
+    shell.wait_for("up");
+    let key = cluster.list("tenant key list lab").remove(0)["id"].take();
+    let other = cluster.with_key(cluster.mayfly("tenant key create lab").word());
+    cluster.mayfly(&format!("tenant key revoke {}", key.as_str().unwrap())).ok();
+    shell.send("touch late\n");
+    shell.finish().expect(125).says("revoked");
+    other.mayfly(&format!("sandbox exec {id} -- test -e late")).finish().expect(1);
+}
+
+#[test]
+fn work_that_has_lost_its_grant_says_so_and_is_given_up() {
+    let mut cluster = Cluster::start(1, "--retention 3s");
+    cluster.add_worker("w1", 1, "");
+    let lab = cluster.tenant("lab", "");
+    cluster.mayfly("node cordon w1").ok();
+    let id = lab.submit("", scripts(1, "true"));
+    cluster.mayfly("tenant ungrant lab emulated").ok();
+    assert_eq!(lab.status(&id)["state"], "stuck");
+    let results = lab.mayfly(&format!("batch results {id} --follow")).finish().expect(1).text();
+    assert!(results.contains("no `emulated` grant"), "{results}");
+}

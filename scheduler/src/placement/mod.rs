@@ -2,31 +2,33 @@
 //! so a new release may choose differently without parting from the old.
 //!
 //! Each free slot goes to the tenant with the smallest share for its weight. Within a tenant,
-//! priority decides, then singles go before batches, then age. A worker with a warm VM is best,
-//! then one that has the snapshot, then the least loaded.
+//! priority decides, then singles go before batches, then age.
+//!
+//! A tenant's first job that fits nowhere reserves one worker, or smaller ones would keep it out for
+//! ever. That counts towards the tenant's share, so it holds up no tenant that has less.
+
+mod market;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, HashMap};
+use std::collections::{BTreeMap, BinaryHeap};
 use std::iter::Peekable;
 
 use mayfly_proto::public::Privilege;
-use mayfly_proto::types::{Pool, Resources, Spec, WorkerInfo};
+use mayfly_proto::types::{Resources, Spec};
 
+pub use self::market::Offer;
+use self::market::{Market, fullness};
 use crate::format::command::Op;
 use crate::format::{Batch, Placement, Stop, Submit, Tenant};
-use crate::state::views::suits;
 use crate::state::{Account, JobId, State};
 
 /// Bounds how long one entry takes to apply, and so how long a new request can wait behind it.
 const MAX_PLACEMENTS: usize = 4096;
-
-/// A worker that can be given work now.
-pub struct Offer<'a> {
-    pub number: u32,
-    pub info: &'a WorkerInfo,
-    pub room: Resources,
-    pub pools: &'a mut [Pool],
-}
+/// For one tenant in one round. Each may have cost a look at every worker.
+const MAX_MISSES: usize = 32;
+/// Half of the fleet, on the scale of `fullness`. A job that is larger still could otherwise reserve
+/// only when other tenants have nothing.
+const LARGEST_CHARGE: u64 = 1 << 31;
 
 #[derive(Default)]
 pub struct Plan {
@@ -59,6 +61,9 @@ struct Bidder<'a> {
     may_emulate: bool,
     vms: u64,
     used: Resources,
+    /// The kinds of VM that found no room. The first is reserved for, once its charge is due.
+    missed: Vec<&'a Spec>,
+    has_reserved: bool,
     lanes: Vec<Lane<'a>>,
     heads: BinaryHeap<Reverse<(Rank, usize)>>,
 }
@@ -94,7 +99,15 @@ pub fn plan(
         bids.pop().filter(|_| plan.placements.len() < MAX_PLACEMENTS)
     {
         let bidder = &mut bidders[place];
-        let Some(Reverse((_, lane))) = bidder.heads.pop() else { continue };
+        if let Some(spec) = bidder.missed.first().filter(|_| !bidder.has_reserved) {
+            market.reserve_for(spec, bidder.may_emulate);
+            bidder.has_reserved = true;
+        }
+        let Some(Reverse((_, lane))) =
+            bidder.heads.pop().filter(|_| bidder.missed.len() < MAX_MISSES)
+        else {
+            continue;
+        };
         let Waiting { id, spec, .. } = bidder.lanes[lane].next().expect("a head has a job");
         let batched = match &id {
             JobId::Batched(number, index) => Some((&state.records.batches[number], *index)),
@@ -111,9 +124,9 @@ pub fn plan(
         } else if !bidder.tenant.has_room(bidder.vms, bidder.used, spec) {
             // Smaller jobs must not keep taking the quota that this one waits for.
             continue;
-        } else if batched.is_none_or(|(batch, index)| is_readable(batch, index))
-            && let Some(worker) = market.take(spec, bidder.may_emulate)
-        {
+        } else if let Some(worker) = market.take(spec, bidder.may_emulate, || {
+            batched.is_none_or(|(batch, index)| is_readable(batch, index))
+        }) {
             plan.placements.push(match id {
                 JobId::Single(single) => Placement { worker, single, ..Placement::default() },
                 JobId::Batched(batch, index) => {
@@ -129,6 +142,8 @@ pub fn plan(
                 Some(last) => *last = turn,
                 None => drop(turns.last.insert(bidder.name.into(), turn)),
             }
+        } else if !bidder.missed.contains(&spec) {
+            bidder.missed.push(spec);
         }
         bids.push(bid(bidder, turn, place, market.total));
     }
@@ -173,13 +188,19 @@ impl<'a> Bidder<'a> {
                 lanes.push(Box::new(batch.queue().map(task)));
             }
         }
-        let tenant = state.records.tenants.get(name).filter(|_| !lanes.is_empty())?;
+        let tenant = state
+            .records
+            .tenants
+            .get(name)
+            .filter(|tenant| !lanes.is_empty() && tenant.check_storage(account).is_ok())?;
         let mut bidder = Self {
             name,
             tenant,
             may_emulate: tenant.may(Privilege::Emulated, unix_ms),
             vms: account.vms,
             used: account.used,
+            missed: Vec::new(),
+            has_reserved: false,
             lanes: lanes.into_iter().map(Iterator::peekable).collect(),
             heads: BinaryHeap::new(),
         };
@@ -192,139 +213,10 @@ impl<'a> Bidder<'a> {
     }
 
     fn share(&self, total: Resources) -> u64 {
-        fullness(self.used, total) / u64::from(self.tenant.weight.max(1))
-    }
-}
-
-/// The larger of the CPU and memory fractions, in parts of 2^32.
-fn fullness(used: Resources, of: Resources) -> u64 {
-    let fraction = |used: u64, of: u64| used.saturating_mul(1 << 32) / of.max(1);
-    fraction(used.cpus.into(), of.cpus.into()).max(fraction(used.memory_mib, of.memory_mib))
-}
-
-#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
-enum Readiness {
-    Cold,
-    HasSnapshot,
-    Warm,
-}
-
-/// Higher is better.
-type Score = (Readiness, Reverse<u64>, Reverse<usize>);
-
-struct Market<'a> {
-    state: &'a State,
-    offers: Vec<Offer<'a>>,
-    total: Resources,
-    /// How many jobs in a row one worker is given. A long queue fills every worker anyway, and
-    /// then filling each in one message is cheaper.
-    run_length: u64,
-    shortlists: HashMap<(&'a Spec, bool), Shortlist>,
-}
-
-struct Shortlist {
-    ranked: BinaryHeap<Score>,
-    /// The offer that is being filled, and how many it has been given.
-    current: Option<(usize, u64)>,
-    exhausted: bool,
-}
-
-impl Offer<'_> {
-    fn capacity(&self) -> Resources {
-        self.info.capacity.unwrap_or_default()
-    }
-
-    fn pool(&mut self, spec: &Spec) -> Option<&mut Pool> {
-        self.pools
-            .iter_mut()
-            .find(|pool| pool.spec.as_ref().is_some_and(|kind| kind.is_same_machine(spec)))
-    }
-
-    fn score(&mut self, spec: &Spec, place: usize) -> Option<Score> {
-        spec.resources().fits_in(self.room).then(|| {
-            let readiness = self
-                .pool(spec)
-                .map(|pool| if pool.ready > 0 { Readiness::Warm } else { Readiness::HasSnapshot });
-            let load = fullness(self.capacity().less(self.room), self.capacity());
-            (readiness.unwrap_or(Readiness::Cold), Reverse(load), Reverse(place))
-        })
-    }
-
-    /// One more job would start at once, and have real CPUs to itself.
-    fn is_ideal_for(&mut self, spec: &Spec) -> bool {
-        let busy = self.capacity().less(self.room).cpus + spec.cpus;
-        busy <= self.info.largest.unwrap_or_default().cpus
-            && self.pool(spec).is_some_and(|pool| pool.ready > 0)
-    }
-}
-
-impl<'a> Market<'a> {
-    fn new(state: &'a State, offers: Vec<Offer<'a>>, backlog: u64) -> Self {
-        let mut total = Resources::default();
-        offers.iter().for_each(|offer| total += offer.capacity());
-        let run_length = backlog / offers.len().max(1) as u64;
-        Self { state, offers, total, run_length, shortlists: HashMap::new() }
-    }
-
-    fn take(&mut self, spec: &'a Spec, may_emulate: bool) -> Option<u32> {
-        let offers = &mut self.offers;
-        let shortlist = self.shortlists.entry((spec, may_emulate)).or_insert_with(|| {
-            let scores = offers.iter_mut().enumerate().filter_map(|(place, offer)| {
-                let worth_a_look =
-                    spec.resources().fits_in(offer.room) && suits(offer.info, spec, may_emulate);
-                worth_a_look.then(|| offer.score(spec, place))?
-            });
-            Shortlist { ranked: scores.collect(), current: None, exhausted: false }
-        });
-        let goes_on = |&(place, given): &(usize, u64)| {
-            let offer = &mut offers[place];
-            spec.resources().fits_in(offer.room)
-                && (given < self.run_length || offer.is_ideal_for(spec))
-        };
-        let Some((place, given)) =
-            shortlist.current.filter(goes_on).or_else(|| Some((shortlist.best(offers, spec)?, 0)))
-        else {
-            if !std::mem::replace(&mut shortlist.exhausted, true) {
-                self.reserve_for(spec, may_emulate);
-            }
-            return None;
-        };
-        shortlist.current = Some((place, given + 1));
-        let offer = &mut offers[place];
-        offer.room -= spec.resources();
-        if let Some(pool) = offer.pool(spec) {
-            pool.ready = pool.ready.saturating_sub(1);
-        }
-        Some(offer.number)
-    }
-
-    /// Keeps smaller jobs off one worker until a large one fits there, or it would wait for ever.
-    fn reserve_for(&mut self, spec: &Spec, may_emulate: bool) {
-        let will_fit = |offer: &&mut Offer| {
-            let lasting = self.state.index.loads[offer.number as usize].used_by_sandboxes;
-            spec.resources().fits_in(offer.capacity().less(lasting))
-                && suits(offer.info, spec, may_emulate)
-        };
-        let shortfall =
-            |offer: &&mut Offer| fullness(spec.resources().less(offer.room), spec.resources());
-        if let Some(nearest) = self.offers.iter_mut().filter(will_fit).min_by_key(shortfall) {
-            nearest.room = Resources::default();
-        }
-    }
-}
-
-impl Shortlist {
-    /// Scores go stale as offers fill, so the top one is checked before it is believed.
-    fn best(&mut self, offers: &mut [Offer], spec: &Spec) -> Option<usize> {
-        loop {
-            let top @ (.., Reverse(place)) = *self.ranked.peek()?;
-            match offers[place].score(spec, place) {
-                Some(score) if score == top => return Some(place),
-                score => {
-                    self.ranked.pop();
-                    self.ranked.extend(score);
-                }
-            }
-        }
+        let charge = self
+            .missed
+            .first()
+            .map_or(0, |spec| fullness(spec.resources(), total).min(LARGEST_CHARGE));
+        (fullness(self.used, total) + charge) / u64::from(self.tenant.weight.max(1))
     }
 }

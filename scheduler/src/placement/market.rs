@@ -1,0 +1,151 @@
+//! The free room on workers during one round of placement. A worker with a warm VM is best, then one
+//! that has the snapshot, then the least loaded.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+
+use mayfly_proto::types::{Pool, Resources, Spec, WorkerInfo};
+
+use crate::state::State;
+use crate::state::views::suits;
+
+/// A worker that can be given work now.
+pub struct Offer<'a> {
+    pub number: u32,
+    pub info: &'a WorkerInfo,
+    pub room: Resources,
+    pub pools: &'a mut [Pool],
+}
+
+/// The larger of the CPU and memory fractions, in parts of 2^32.
+pub fn fullness(used: Resources, of: Resources) -> u64 {
+    let fraction = |used: u64, of: u64| used.saturating_mul(1 << 32) / of.max(1);
+    fraction(used.cpus.into(), of.cpus.into()).max(fraction(used.memory_mib, of.memory_mib))
+}
+
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+enum Readiness {
+    Cold,
+    HasSnapshot,
+    Warm,
+}
+
+/// Higher is better.
+type Score = (Readiness, Reverse<u64>, Reverse<usize>);
+
+pub struct Market<'a> {
+    state: &'a State,
+    offers: Vec<Offer<'a>>,
+    pub total: Resources,
+    /// How many jobs in a row one worker is given. A long queue fills every worker anyway, and
+    /// then filling each in one message is cheaper.
+    run_length: u64,
+    shortlists: HashMap<(&'a Spec, bool), Shortlist>,
+}
+
+struct Shortlist {
+    ranked: BinaryHeap<Score>,
+    /// The offer that is being filled, and how many it has been given.
+    current: Option<(usize, u64)>,
+}
+
+impl Offer<'_> {
+    fn capacity(&self) -> Resources {
+        self.info.capacity.unwrap_or_default()
+    }
+
+    fn pool(&mut self, spec: &Spec) -> Option<&mut Pool> {
+        self.pools
+            .iter_mut()
+            .find(|pool| pool.spec.as_ref().is_some_and(|kind| kind.is_same_machine(spec)))
+    }
+
+    fn score(&mut self, spec: &Spec, place: usize) -> Option<Score> {
+        spec.resources().fits_in(self.room).then(|| {
+            let readiness = self
+                .pool(spec)
+                .map(|pool| if pool.ready > 0 { Readiness::Warm } else { Readiness::HasSnapshot });
+            let load = fullness(self.capacity().less(self.room), self.capacity());
+            (readiness.unwrap_or(Readiness::Cold), Reverse(load), Reverse(place))
+        })
+    }
+
+    /// One more job would start at once, and have real CPUs to itself.
+    fn is_ideal_for(&mut self, spec: &Spec) -> bool {
+        let busy = self.capacity().less(self.room).cpus + spec.cpus;
+        busy <= self.info.largest.unwrap_or_default().cpus
+            && self.pool(spec).is_some_and(|pool| pool.ready > 0)
+    }
+}
+
+impl<'a> Market<'a> {
+    pub fn new(state: &'a State, offers: Vec<Offer<'a>>, backlog: u64) -> Self {
+        let mut total = Resources::default();
+        offers.iter().for_each(|offer| total += offer.capacity());
+        let run_length = backlog / offers.len().max(1) as u64;
+        Self { state, offers, total, run_length, shortlists: HashMap::new() }
+    }
+
+    /// `is_ready` is asked only once there is room, since it may be costly.
+    pub fn take(
+        &mut self,
+        spec: &'a Spec,
+        may_emulate: bool,
+        is_ready: impl FnOnce() -> bool,
+    ) -> Option<u32> {
+        let offers = &mut self.offers;
+        let shortlist = self.shortlists.entry((spec, may_emulate)).or_insert_with(|| {
+            let scores = offers.iter_mut().enumerate().filter_map(|(place, offer)| {
+                let worth_a_look =
+                    spec.resources().fits_in(offer.room) && suits(offer.info, spec, may_emulate);
+                worth_a_look.then(|| offer.score(spec, place))?
+            });
+            Shortlist { ranked: scores.collect(), current: None }
+        });
+        let goes_on = |&(place, given): &(usize, u64)| {
+            let offer = &mut offers[place];
+            spec.resources().fits_in(offer.room)
+                && (given < self.run_length || offer.is_ideal_for(spec))
+        };
+        let chosen =
+            shortlist.current.filter(goes_on).or_else(|| Some((shortlist.best(offers, spec)?, 0)));
+        let (place, given) = chosen.filter(|_| is_ready())?;
+        shortlist.current = Some((place, given + 1));
+        let offer = &mut offers[place];
+        offer.room -= spec.resources();
+        if let Some(pool) = offer.pool(spec) {
+            pool.ready = pool.ready.saturating_sub(1);
+        }
+        Some(offer.number)
+    }
+
+    /// Keeps smaller jobs off one worker until a large one fits there, or it would wait for ever.
+    pub fn reserve_for(&mut self, spec: &Spec, may_emulate: bool) {
+        let will_fit = |offer: &&mut Offer| {
+            let lasting = self.state.index.loads[offer.number as usize].used_by_sandboxes;
+            spec.resources().fits_in(offer.capacity().less(lasting))
+                && suits(offer.info, spec, may_emulate)
+        };
+        let shortfall =
+            |offer: &&mut Offer| fullness(spec.resources().less(offer.room), spec.resources());
+        if let Some(nearest) = self.offers.iter_mut().filter(will_fit).min_by_key(shortfall) {
+            nearest.room = Resources::default();
+        }
+    }
+}
+
+impl Shortlist {
+    /// Scores go stale as offers fill, so the top one is checked before it is believed.
+    fn best(&mut self, offers: &mut [Offer], spec: &Spec) -> Option<usize> {
+        loop {
+            let top @ (.., Reverse(place)) = *self.ranked.peek()?;
+            match offers[place].score(spec, place) {
+                Some(score) if score == top => return Some(place),
+                score => {
+                    self.ranked.pop();
+                    self.ranked.extend(score);
+                }
+            }
+        }
+    }
+}
