@@ -73,7 +73,7 @@ pub fn main(Args { dir, emulate }: &Args) -> Result<()> {
 async fn serve(factory: &Factory) -> Result<()> {
     let spec = Spec::default().resolved()?;
     let running = factory.launch(&spec, factory.stage(&spec).await?).await?;
-    factory.rehearse(&running).await?;
+    factory.rehearse(&running, || true).await?;
     for line in std::io::stdin().lines() {
         line?;
         let sample = Sample {

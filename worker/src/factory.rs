@@ -25,6 +25,8 @@ use crate::{blocking, host};
 
 /// Raise this when a change to the machine or the disk makes cached snapshots wrong.
 const RECIPE: u32 = 1;
+/// Each touches fewer new pages than the last.
+const REHEARSALS: usize = 5;
 const BAKE_LIMIT: Duration = Duration::from_secs(600);
 const STEP_LIMIT: Duration = Duration::from_secs(120);
 
@@ -146,9 +148,9 @@ impl Factory {
     }
 
     /// The first command after a restore is many times slower than the next, so it is one of ours.
-    pub async fn rehearse(&self, vm: &Vm) -> Result<()> {
+    pub async fn rehearse(&self, vm: &Vm, has_time: impl Fn() -> bool) -> Result<()> {
         while_alive(&vm.jail, STEP_LIMIT, async {
-            for _ in 0..2 {
+            for _ in (0..REHEARSALS).take_while(|_| has_time()) {
                 vm.agent.keep_spare_line().await?;
                 vm.agent.run_own(&["echo"]).await?;
             }

@@ -244,9 +244,9 @@ impl Pool {
     async fn make(self: Arc<Self>, spec: Spec) {
         let made = async {
             let vm = self.factory.launch(&spec, self.factory.stage(&spec).await?).await?;
-            if self.state.lock().kinds.get(&spec).is_some_and(|kind| kind.waiting.is_empty()) {
-                self.factory.rehearse(&vm).await?;
-            }
+            let nobody_waits =
+                || self.state.lock().kinds.get(&spec).is_some_and(|kind| kind.waiting.is_empty());
+            self.factory.rehearse(&vm, nobody_waits).await?;
             Ok(vm)
         };
         let mut made = made.await;

@@ -5,6 +5,7 @@ pub mod worker;
 
 use std::io::{self, Read};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use mayfly_proto::id::NodeName;
@@ -97,5 +98,15 @@ pub fn stop_requested(lifeline: bool) -> Result<impl Future<Output = Stop>> {
 /// The runtime is never dropped: that would drop the worker's VMs, which destroys them.
 fn serve(daemon: impl Future<Output = Result<()>>) -> Result<std::process::ExitCode> {
     let runtime = Box::leak(Box::new(tokio::runtime::Runtime::new()?));
+    runtime.spawn(async {
+        // Left to itself, the allocator keeps most of what the last burst of work needed.
+        loop {
+            // SAFETY: it may be called at any time, from any thread.
+            drop(
+                tokio::task::spawn_blocking(|| unsafe { libmimalloc_sys::mi_collect(true) }).await,
+            );
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    });
     runtime.block_on(daemon).map(crate::success)
 }
