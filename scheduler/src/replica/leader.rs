@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use mayfly_proto::fleet::{Attempt, Ended, Orders, Pools, Report};
+use mayfly_proto::fleet::{Attempt, Orders, Pools, Report};
 use mayfly_proto::tls::Caller;
 use mayfly_proto::types::{Outcome, Pool};
 use prost::Message;
@@ -140,19 +140,14 @@ impl Leader {
         if let Some(Pools { pools }) = pools {
             session.pools = pools;
         }
-        // The state machine would ignore the rest, but it would still fill the log.
+        // The state machine would ignore the rest, but it would still fill the log. No `forget` may
+        // follow from this: a leader that has been deposed does not know of newer attempts.
         let latest = |attempt: &Attempt| {
             Some(state.records.placed(&state.held_by(worker, attempt)?)?.latest)
         };
         ready.retain(|attempt| latest(attempt).is_some_and(|latest| !latest.ready));
         declined.retain(|attempt| latest(attempt).is_some());
-        let is_stale = |ended: &mut Ended| {
-            ended.attempt.as_ref().is_none_or(|attempt| state.held_by(worker, attempt).is_none())
-        };
-        session
-            .unsent
-            .forget
-            .extend(ended.extract_if(.., is_stale).filter_map(|stale| stale.attempt));
+        ended.retain(|ended| ended.attempt.as_ref().and_then(latest).is_some());
         let failed = ended.iter().any(|ended| {
             ended.exit.as_ref().is_none_or(|exit| exit.outcome() == Outcome::InfraError)
         });
@@ -337,7 +332,7 @@ fn offers<'a>(posts: &'a mut [Post], state: &'a State, now: u64) -> Vec<Offer<'a
 #[cfg(test)]
 mod tests {
     use mayfly_proto::fleet::assignment::Work;
-    use mayfly_proto::fleet::{Assignment, Stop};
+    use mayfly_proto::fleet::{Assignment, Ended, Stop};
     use mayfly_proto::limits::MAX_COMMAND_BYTES;
     use mayfly_proto::types;
 
@@ -368,5 +363,33 @@ mod tests {
         let sent = std::iter::from_fn(|| receiver.try_recv().ok())
             .map(|orders| (orders.assign.len(), orders.stop.len()));
         assert_eq!(Vec::from_iter(sent), [(3, 0), (3, 0), (3, 0), (1, 1)]);
+    }
+
+    #[test]
+    fn a_report_that_is_not_committed_makes_the_worker_forget_nothing() {
+        let tuning = Tuning {
+            election_ticks: 1..2,
+            worker_grace_ticks: 1,
+            retention_us: 1,
+            checkpoint_bytes: 1,
+        };
+        let (state, (sender, _receiver)) = (State::default(), mpsc::channel(8));
+        let mut leader = Leader::new(&state, &tuning, Clock::default());
+        let session = Session {
+            id: 1,
+            sender,
+            greeting: None,
+            unsent: Orders::default(),
+            pools: Vec::new(),
+            rest: 0,
+            rests_until: 0,
+        };
+        leader.posts.push(Post { session: Some(session), heard_at: None });
+        let ended = vec![Ended {
+            attempt: Some(Attempt { sandbox_id: "newer".into(), number: 1 }),
+            ..Ended::default()
+        }];
+        leader.report(&state, 0, 1, Report { ended, ..Report::default() });
+        assert_eq!(leader.posts[0].session.as_ref().unwrap().unsent, Orders::default());
     }
 }
