@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use mayfly_proto::fleet::peer_client::PeerClient;
@@ -120,7 +121,7 @@ impl Scheduler {
             let mut frame = PeerFrame { term, ..PeerFrame::default() };
             let mut bytes = 0;
             while let Some(command) = commands.next_if(|_| bytes < MAX_FLEET_MESSAGE / 8) {
-                bytes += bytes::Bytes::len(&command);
+                bytes += Bytes::len(&command);
                 frame.commands.push(command);
             }
             drop(link.frames.try_send(frame));
