@@ -40,7 +40,7 @@ pub enum Action {
     /// Cordon a worker, and wait until it runs nothing
     Drain {
         name: NodeName,
-        /// Cancel whatever still runs after this long [default: wait for ever]
+        /// After this long, move tasks of batches and cancel the rest [default: wait for ever]
         #[arg(long, value_name = "DURATION", value_parser = units::duration)]
         deadline: Option<Duration>,
     },

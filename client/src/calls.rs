@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use mayfly_proto::id::{CommandId, SandboxId, new_idempotency_key, random_text};
+use mayfly_proto::id::{CommandId, SandboxId, digest, new_idempotency_key, random_text};
 use mayfly_proto::limits::MAX_REQUEST_BYTES;
 use mayfly_proto::public::change::Change as Kind;
 use mayfly_proto::public::open::Target;
@@ -19,7 +19,6 @@ use mayfly_proto::types::{Command, CommandRef, Empty, Inputs, Role, Spec};
 use prost::Message;
 use tonic::Code;
 
-use crate::retry::Attempts;
 use crate::{Client, Error, Input, Run};
 
 impl Client {
@@ -39,7 +38,7 @@ impl Client {
     pub fn exec(&self, id: &SandboxId, command: Command, input: Input, key: Option<&str>) -> Run {
         // A key is any text, and a command's id is not.
         let command_id = match key {
-            Some(key) => blake3::hash(key.as_bytes()).to_hex()[..32].into(),
+            Some(key) => digest(key)[..32].into(),
             None => CommandId::random().to_string(),
         };
         let id = Some(CommandRef { sandbox_id: id.to_string(), command_id });
@@ -56,20 +55,7 @@ impl Client {
             let message = format!("a request holds at most {MAX_REQUEST_BYTES} bytes");
             return Err(Error::Refused { code: Code::InvalidArgument, message, shape: None });
         }
-        let mut attempts = Attempts::new(self);
-        loop {
-            let replica = attempts.replica();
-            match attempts
-                .unless_frozen(replica.submitter.submit(&replica.rpc, request.clone()))
-                .await
-            {
-                Ok(id) => {
-                    attempts.connected();
-                    return Ok(id);
-                }
-                Err(status) => attempts.failed(&status).await?,
-            }
-        }
+        self.retry_on(|replica| replica.submitter.submit(&replica.rpc, request.clone())).await
     }
 
     pub async fn await_task(&self, id: &str) -> Result<TaskResult, Error> {

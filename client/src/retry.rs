@@ -51,12 +51,22 @@ impl Client {
     where
         Reply: Future<Output = Result<Response<T>, Status>>,
     {
+        self.retry_on(|replica| call(replica.rpc.clone())).await.map(Response::into_inner)
+    }
+
+    pub(crate) async fn retry_on<'a, T, Reply>(
+        &'a self,
+        mut call: impl FnMut(&'a Replica) -> Reply,
+    ) -> Result<T, Error>
+    where
+        Reply: Future<Output = Result<T, Status>>,
+    {
         let mut attempts = Attempts::new(self);
         loop {
-            match attempts.unless_frozen(call(attempts.rpc())).await {
+            match attempts.unless_frozen(call(&self.replicas.all[attempts.current])).await {
                 Ok(reply) => {
                     attempts.connected();
-                    return Ok(reply.into_inner());
+                    return Ok(reply);
                 }
                 Err(status) => attempts.failed(&status).await?,
             }
@@ -80,12 +90,8 @@ impl Attempts {
         Self { replicas, current, failures: 0, failing_since: None, pause: FIRST_PAUSE }
     }
 
-    pub fn replica(&self) -> &Replica {
-        &self.replicas.all[self.current]
-    }
-
     pub fn rpc(&self) -> Rpc {
-        self.replica().rpc.clone()
+        self.replicas.all[self.current].rpc.clone()
     }
 
     /// Waits for as long as the reply takes, unless its replica goes silent while another answers.

@@ -16,6 +16,7 @@ use mayfly_proto::limits::MAX_REQUEST_BYTES;
 use mayfly_proto::net;
 use mayfly_proto::public::mayfly_server::MayflyServer;
 use mayfly_scheduler::Scheduler;
+use mayfly_scheduler::state::short_hash;
 use tokio::net::TcpListener;
 use tonic::transport::{Identity, ServerTlsConfig};
 
@@ -43,7 +44,5 @@ pub async fn serve(
 
 /// Tells two requests apart, so that a reused idempotency key is noticed.
 fn fingerprint(request: &impl prost::Message) -> u64 {
-    u64::from_le_bytes(
-        *blake3::hash(&request.encode_to_vec()).as_bytes().first_chunk().expect("32 bytes"),
-    )
+    short_hash(request.encode_to_vec())
 }

@@ -59,10 +59,7 @@ impl Mayfly for Gateway {
 
     async fn submit_task(&self, request: Request<SubmitTaskRequest>) -> Answer<SandboxRequest> {
         let caller = self.writer(request.metadata(), Scope::Run).await?;
-        let SubmitTaskRequest { task, inputs } = request.into_inner();
-        let id = self
-            .submit_task(&caller, task.unwrap_or_default(), Some(inputs.unwrap_or_default()))
-            .await?;
+        let id = self.submit_with_inputs(&caller, request.into_inner()).await?;
         Ok(Response::new(SandboxRequest { id }))
     }
 
@@ -71,27 +68,18 @@ impl Mayfly for Gateway {
         request: Request<Streaming<SubmitTaskRequest>>,
     ) -> Answer<Self::SubmitTasksStream> {
         let shared = Arc::new((self.clone(), self.writer(request.metadata(), Scope::Run).await?));
-        let submit = move |SubmitTaskRequest { task, inputs }| {
+        let submit = move |request| {
             let shared = Arc::clone(&shared);
             async move {
                 let (gateway, caller) = &*shared;
-                Ok(
-                    match gateway
-                        .submit_task(
-                            caller,
-                            task.unwrap_or_default(),
-                            Some(inputs.unwrap_or_default()),
-                        )
-                        .await
-                    {
-                        Ok(id) => Submitted { id, ..Submitted::default() },
-                        Err(status) => Submitted {
-                            id: String::new(),
-                            code: status.code().into(),
-                            message: status.message().into(),
-                        },
+                Ok(match gateway.submit_with_inputs(caller, request).await {
+                    Ok(id) => Submitted { id, ..Submitted::default() },
+                    Err(status) => Submitted {
+                        id: String::new(),
+                        code: status.code().into(),
+                        message: status.message().into(),
                     },
-                )
+                })
             }
         };
         Ok(Response::new(

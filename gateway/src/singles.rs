@@ -3,7 +3,9 @@
 use mayfly_proto::fleet::{AttachOpen, Attempt};
 use mayfly_proto::id::CommandId;
 use mayfly_proto::limits::LIFETIME_MS;
-use mayfly_proto::public::{CreateSandboxRequest, NewTask, Sandbox, SandboxState, TaskResult};
+use mayfly_proto::public::{
+    CreateSandboxRequest, NewTask, Sandbox, SandboxState, SubmitTaskRequest, TaskResult,
+};
 use mayfly_proto::types::{CommandRef, Exit, Inputs, Outcome};
 use mayfly_proto::unix_ms;
 use mayfly_scheduler::Found;
@@ -61,6 +63,14 @@ impl Gateway {
         };
         let single = Single { spec, command: Some(command), inputs, priority, ..Single::default() };
         self.submit(caller, &idempotency_key, single).await
+    }
+
+    pub async fn submit_with_inputs(
+        &self,
+        caller: &Caller,
+        SubmitTaskRequest { task, inputs }: SubmitTaskRequest,
+    ) -> Result<String, Status> {
+        self.submit_task(caller, task.unwrap_or_default(), Some(inputs.unwrap_or_default())).await
     }
 
     pub async fn stage(&self, caller: &Caller, id: &str) -> Result<Stage, Status> {

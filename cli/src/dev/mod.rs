@@ -15,7 +15,7 @@ use mayfly_proto::durable;
 use tempfile::TempDir;
 
 use self::fleet::{Fleet, Shape, prepare_host};
-use crate::{daemon, terminal};
+use crate::{daemon, files, terminal};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -101,8 +101,7 @@ pub struct Embedded {
 
 impl Embedded {
     pub fn new() -> Result<Self> {
-        // /tmp is often held in memory.
-        let parent = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
+        let parent = files::scratch_folder();
         fs::read_dir(&parent)?.flatten().for_each(|entry| drop(remove_if_abandoned(&entry)));
         let dir = TempDir::with_prefix_in(EMBEDDED_PREFIX, parent)?;
         let lock = File::open(&dir)?;

@@ -52,10 +52,14 @@ impl FromStr for Transfer {
 
 /// A file with no name, which nobody else can open.
 pub fn scratch() -> Result<File> {
-    // /tmp is often held in memory.
-    let folder = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
+    let folder = scratch_folder();
     let file = tempfile::tempfile_in(folder).or_else(|_| tempfile::tempfile());
     file.context("can't make a temporary file; set TMPDIR")
+}
+
+/// Not /tmp, which is often held in memory.
+pub fn scratch_folder() -> std::ffi::OsString {
+    std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into())
 }
 
 fn last_name(path: &str) -> &str {

@@ -22,8 +22,8 @@ impl Single {
     }
 }
 
-pub(crate) fn id_hash(id: &str) -> u64 {
-    u64::from_le_bytes(*blake3::hash(id.as_bytes()).as_bytes().first_chunk().expect("32 bytes"))
+pub fn short_hash(bytes: impl AsRef<[u8]>) -> u64 {
+    u64::from_le_bytes(*blake3::hash(bytes.as_ref()).as_bytes().first_chunk().expect("32 bytes"))
 }
 
 pub(crate) fn reused_key() -> Status {
@@ -52,7 +52,7 @@ impl State {
             .recently_ended
             .split_at((self.records.singles_ended % RECENT_IDS) as usize);
         let unchecked = usize::try_from(unchecked).unwrap_or(usize::MAX);
-        let hash = id_hash(&id);
+        let hash = short_hash(&id);
         let last =
             |ids: &[u64], count: usize| ids[ids.len().saturating_sub(count)..].contains(&hash);
         if unchecked > newer.len() + older.len()
@@ -192,8 +192,8 @@ impl State {
             .recently_ended
             .get_mut((self.records.singles_ended % RECENT_IDS) as usize)
         {
-            Some(slot) => *slot = id_hash(&id),
-            None => self.records.recently_ended.push(id_hash(&id)),
+            Some(slot) => *slot = short_hash(&id),
+            None => self.records.recently_ended.push(short_hash(&id)),
         }
         self.records.singles_ended += 1;
         effects.touched.push(id);

@@ -16,7 +16,7 @@ use parking_lot::{Mutex, RwLock};
 use prost::Message;
 
 use crate::frame;
-use crate::state::{State, id_hash};
+use crate::state::{State, short_hash};
 
 /// No bucket's key is empty.
 const MARK: &[u8] = b"";
@@ -58,7 +58,8 @@ pub struct History {
 
 /// The keys of the buckets that may hold an id, in the order in which they fill.
 fn keys(id: &str) -> impl Iterator<Item = Vec<u8>> {
-    let (start, hash) = (&id.as_bytes()[..id.len().min(1 + STAMP_LEN)], id_hash(id).to_le_bytes());
+    let (start, hash) =
+        (&id.as_bytes()[..id.len().min(1 + STAMP_LEN)], short_hash(id).to_le_bytes());
     (1..=hash.len()).map(move |depth| [start, &hash[..depth]].concat())
 }
 
@@ -89,7 +90,7 @@ impl History {
     pub fn find(&self, id: &str, state: &RwLock<State>) -> Result<Result<(u64, u64), u64>> {
         // After a crash, the index may know of more than the state has replayed.
         let checked = self.mark().count.min(state.read().records.singles_ended);
-        let hash = id_hash(id).to_le_bytes();
+        let hash = short_hash(id).to_le_bytes();
         for key in keys(id) {
             let bucket = self.db.get(key)?.unwrap_or_default();
             let matches = slots(&bucket).iter().filter(|[known, ..]| *known == hash);
@@ -167,7 +168,7 @@ impl History {
             };
             if slots(bucket).len() < BUCKET_SLOTS {
                 bucket.extend(
-                    [id_hash(id), place.file, place.offset].map(u64::to_le_bytes).as_flattened(),
+                    [short_hash(id), place.file, place.offset].map(u64::to_le_bytes).as_flattened(),
                 );
                 break;
             }
