@@ -2,14 +2,13 @@
 
 use std::ffi::CStr;
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{chroot, symlink};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use mayfly_proto::wire::{GATEWAY, GUEST, LOOPBACK, Routing};
 use rustix::mount::{MountFlags, mount_move};
-use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit};
 
 use crate::cgroup;
@@ -40,7 +39,7 @@ pub fn boot() -> Result<()> {
     rustix::process::setpriority_process(None, -10)?;
     let open_files = Rlimit { current: Some(OPEN_FILES), maximum: Some(OPEN_FILES) };
     rustix::process::setrlimit(Resource::Nofile, open_files)?;
-    raise_loopback()?;
+    join_network().context("join the network")?;
     cgroup::set_up()
 }
 
@@ -105,14 +104,14 @@ fn wait_for(device: &str) -> Result<&str> {
     Ok(device)
 }
 
-fn raise_loopback() -> Result<()> {
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let mut ifr_name = [0; libc::IFNAMSIZ];
-    ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-    let flags = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP.try_into()? };
-    let request = libc::ifreq { ifr_name, ifr_ifru: flags };
-    // SAFETY: this request reads one `ifreq`, which outlives the call.
-    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) };
-    ensure!(status == 0, "raise loopback: {}", std::io::Error::last_os_error());
-    Ok(())
+fn join_network() -> Result<()> {
+    fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1")?;
+    let mut routing = Routing::open()?;
+    let link = routing.index_of("eth0")?;
+    routing.raise(LOOPBACK, None)?;
+    routing.raise(link, None)?;
+    routing.assign(link, GUEST)?;
+    routing.route_all_to_gateway()?;
+    let _may_be_a_link = fs::remove_file("/etc/resolv.conf");
+    Ok(fs::write("/etc/resolv.conf", format!("nameserver {GATEWAY}\n"))?)
 }

@@ -25,6 +25,7 @@ use crate::cgroup::Cgroup;
 use crate::exchange::Exchange;
 use crate::launcher::{CANNOT_RUN, Job};
 use crate::process::{Children, Process};
+use crate::tripwires::Tripwires;
 
 /// A quick command ends first, and its start then costs no message.
 const ANNOUNCE_AFTER: Duration = Duration::from_millis(100);
@@ -35,13 +36,16 @@ pub struct Run<'a> {
     pub last: bool,
     pub exchange: &'a watch::Sender<Exchange>,
     pub children: &'a Children,
+    pub tripwires: &'a Tripwires,
 }
 
 impl Run<'_> {
     pub async fn finish(&self) {
+        let began = Instant::now();
         let mut exit = self.steps().await.unwrap_or_else(|error| {
             Exit::because(Outcome::Crashed, format!("the agent can't run commands: {error:#}"))
         });
+        exit.alerts = self.tripwires.since(began);
         self.exchange.send_modify(|exchange| {
             exit.truncated = exchange.truncated;
             exchange.exit = Some(exit);

@@ -16,6 +16,8 @@ mod launcher;
 mod process;
 mod service;
 mod strict;
+mod tripwires;
+mod trust;
 
 use anyhow::bail;
 

@@ -10,7 +10,7 @@ use mayfly_proto::flow::WINDOW;
 use mayfly_proto::guest::agent_server::{Agent, AgentServer};
 use mayfly_proto::guest::host_frame::Frame;
 use mayfly_proto::guest::{GuestFrame, HostFrame, Identity, Start};
-use mayfly_proto::types::{Empty, Profile};
+use mayfly_proto::types::{Alert, Empty, Profile};
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 use tonic::{Request, Response, Status, Streaming};
@@ -18,6 +18,8 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::command::Run;
 use crate::exchange::Exchange;
 use crate::process::Children;
+use crate::tripwires::{self, Tripwires};
+use crate::trust::Trust;
 use crate::{channel, identity, strict};
 
 type Shared = watch::Sender<Exchange>;
@@ -26,7 +28,12 @@ type Shared = watch::Sender<Exchange>;
 const SPARE_DELAY: Duration = Duration::from_millis(1);
 
 pub async fn serve() -> anyhow::Result<()> {
-    let service = Service { children: Children::start()?, commands: Arc::default() };
+    let service = Service {
+        children: Children::start()?,
+        commands: Arc::default(),
+        tripwires: Tripwires::watch(tripwires::set().context("set the tripwires")?)?,
+        trust: Trust::new()?.into(),
+    };
     // Both input streams fit at once, so input never holds up a cancel.
     let window = u32::try_from(4 * WINDOW)?;
     tonic::transport::Server::builder()
@@ -42,11 +49,26 @@ pub async fn serve() -> anyhow::Result<()> {
 struct Service {
     children: Arc<Children>,
     commands: Arc<Mutex<HashMap<String, Shared>>>,
+    tripwires: Arc<Tripwires>,
+    trust: Arc<Trust>,
 }
 
 #[tonic::async_trait]
 impl Agent for Service {
     type RunStream = BoxStream<'static, Result<GuestFrame, Status>>;
+    type WatchStream = BoxStream<'static, Result<Alert, Status>>;
+
+    async fn watch(&self, _: Request<Empty>) -> Result<Response<Self::WatchStream>, Status> {
+        let alerts = stream::unfold(
+            (self.tripwires.tripped.subscribe(), 0),
+            |(mut tripped, told)| async move {
+                let alert =
+                    tripped.wait_for(|tripped| tripped.len() > told).await.ok()?[told].0.clone();
+                Some((Ok(alert), (tripped, told + 1)))
+            },
+        );
+        Ok(Response::new(Box::pin(alerts)))
+    }
 
     async fn settle(&self, _: Request<Empty>) -> Result<Response<Empty>, Status> {
         rustix::fs::sync();
@@ -119,15 +141,25 @@ impl Service {
 
     fn start(&self, start: Start) -> Shared {
         let exchange = Shared::default();
-        let (shared, children) = (exchange.clone(), Arc::clone(&self.children));
+        let (shared, Self { children, tripwires, trust, .. }) = (exchange.clone(), self.clone());
         tokio::spawn(async move {
             // A command can still run on a clock that could not be set.
             let _ = identity::correct_clock(start.unix_ns);
-            let Start { command, max_files_out, last, .. } = start;
-            let command = command.unwrap_or_default();
-            Run { command, max_files_out, last, exchange: &shared, children: &children }
-                .finish()
-                .await;
+            let Start { command, max_files_out, last, authority, .. } = start;
+            let mut command = command.unwrap_or_default();
+            if !authority.is_empty() {
+                trust.extend_to(&authority, &mut command);
+            }
+            Run {
+                command,
+                max_files_out,
+                last,
+                exchange: &shared,
+                children: &children,
+                tripwires: &tripwires,
+            }
+            .finish()
+            .await;
             if !last {
                 tokio::time::sleep(SPARE_DELAY).await;
                 // If this fails, the next command tries again and reports why.

@@ -37,7 +37,7 @@ stage_system() {
     for name in bin lib lib64 sbin; do
         ln -s "usr/$name" "$stage/$name"
     done
-    for name in bash mount modprobe mkfs.ext4; do
+    for name in bash ip mount modprobe mkfs.ext4; do
         tool=$(PATH=/usr/sbin:/usr/bin type -P "$name") || die "$name is missing from /usr/bin and /usr/sbin"
         bring "$tool"
         tools+=("$tool")

@@ -70,6 +70,11 @@ name_type!(
     "a tenant's name"
 );
 
+name_type!(
+    /// One of a tenant's secrets.
+    SecretName, "a secret's name"
+);
+
 /// What the fleet stores of an API key or a join token's secret, and what it names a blob by.
 pub fn digest(bytes: impl AsRef<[u8]>) -> String {
     blake3::hash(bytes.as_ref()).to_hex().to_string()

@@ -1,7 +1,11 @@
 //! Mayfly's three gRPC contracts, the types and rules that they share, and TLS identities.
 
 #[cfg(feature = "host")]
+pub mod audit;
+#[cfg(feature = "host")]
 pub mod durable;
+#[cfg(feature = "host")]
+pub mod egress;
 pub mod flow;
 #[cfg(feature = "host")]
 pub mod id;
@@ -15,6 +19,8 @@ mod outcome;
 mod resources;
 #[cfg(feature = "host")]
 pub mod tls;
+mod tripwire;
+pub mod wire;
 
 mod generated {
     macro_rules! contract {
@@ -61,3 +67,6 @@ pub fn unix_ms() -> u64 {
 pub fn saturate(units: u128) -> u64 {
     units.try_into().unwrap_or(u64::MAX)
 }
+
+/// A refusal that holds this tells a worker to keep its VMs as evidence.
+pub const QUARANTINED: &str = "is quarantined";

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use crate::types::{Command, Inputs, Payload, Profile, Spec};
+use crate::types::{Command, Inputs, Payload};
 
 pub const MIB: u64 = 1 << 20;
 const HOUR_MS: u64 = 3_600_000;
@@ -24,6 +24,11 @@ pub const STORED_OUTPUT_BYTES: Limit<u64> =
 pub const JOIN_TOKEN_MS: Limit<u64> =
     Limit::new("a join token's lifetime in ms", HOUR_MS / 4, 1..=168 * HOUR_MS);
 pub const BATCH_TASKS: Limit<u32> = Limit::new("the tasks in a batch", 0, 1..=10_000_000);
+pub const EGRESS_BYTES_PER_SECOND: Limit<u64> =
+    Limit::new("the bandwidth in bytes a second", 1 << 40, 1024..=1 << 40);
+pub const EGRESS_BYTES: Limit<u64> = Limit::new("the egress limit in bytes", 64 << 30, 1..=1 << 50);
+pub const CONNECTIONS: Limit<u64> = Limit::new("the connection limit", 100_000, 1..=10_000_000);
+pub const LOOKUPS: Limit<u64> = Limit::new("the lookup limit", 100_000, 1..=10_000_000);
 
 /// Of one message to the public API.
 pub const MAX_REQUEST_BYTES: usize = 4 << 20;
@@ -43,6 +48,13 @@ pub const MAX_COMMAND_BYTES: usize = 2 << 20;
 pub const MAX_OUTPUT_PATHS: usize = 1024;
 pub const MAX_RUNNING_COMMANDS: usize = 256;
 pub const MAX_NAME_BYTES: usize = 128;
+pub const MAX_REASON_BYTES: usize = 1024;
+/// In a policy or a grant, once presets are spelled out.
+pub const MAX_RULES: usize = 256;
+pub const MAX_SECRETS_PER_VM: usize = 32;
+pub const MAX_SECRET_BYTES: usize = 8 << 10;
+/// Of denials, and of alerts, in one result.
+pub const MAX_LISTED: usize = 32;
 
 /// Why a request was refused, in words for the user.
 #[derive(Debug, thiserror::Error)]
@@ -81,7 +93,8 @@ pub fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), In
     if holds { Ok(()) } else { Err(Invalid(otherwise())) }
 }
 
-impl Spec {
+#[cfg(feature = "host")]
+impl crate::types::Spec {
     /// Fills in the defaults and checks the limits.
     pub fn resolved(mut self) -> Result<Self, Invalid> {
         if self.template.is_empty() {
@@ -90,11 +103,15 @@ impl Spec {
         require(self.template.len() <= MAX_NAME_BYTES, || {
             format!("a template's name has at most {MAX_NAME_BYTES} bytes")
         })?;
-        require(Profile::try_from(self.profile).is_ok(), || {
+        require(crate::types::Profile::try_from(self.profile).is_ok(), || {
             format!("there is no profile {}", self.profile)
         })?;
         check_labels(&self.labels)?;
         self.labels.sort();
+        require(self.agent.len() <= MAX_NAME_BYTES, || {
+            format!("an agent label has at most {MAX_NAME_BYTES} bytes")
+        })?;
+        self.egress = self.egress.map_or(Ok(None), crate::types::Egress::resolved)?;
         self.cpus = CPUS.resolve(self.cpus)?;
         self.memory_mib = MEMORY_MIB.resolve(self.memory_mib)?;
         self.disk_mib = DISK_MIB.resolve(self.disk_mib)?;
@@ -207,6 +224,7 @@ pub fn check_labels(labels: &[String]) -> Result<(), Invalid> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::types::Spec;
 
     fn refusal(argv: &[&str], env: &[(&str, &str)]) -> String {
         let argv = argv.iter().map(|&word| word.into()).collect();

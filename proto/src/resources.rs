@@ -8,7 +8,18 @@ use crate::types::{Resources, Spec};
 impl Spec {
     /// What tells one VM from another, wherever it is placed.
     pub fn machine(&self) -> Self {
-        Self { template: self.template.clone(), labels: Vec::new(), ..*self }
+        Self {
+            template: self.template.clone(),
+            labels: Vec::new(),
+            egress: None,
+            agent: String::new(),
+            ..*self
+        }
+    }
+
+    /// Whether running it again could repeat something that it did outside its VM.
+    pub fn forbids_repeating(&self) -> bool {
+        self.egress.as_ref().is_some_and(|egress| !egress.repeatable)
     }
 
     pub fn is_same_machine(&self, other: &Self) -> bool {

@@ -9,7 +9,7 @@ use mayfly_proto::flow::{MAX_CHUNK, OUTPUTS, WINDOW};
 use mayfly_proto::guest::agent_client::AgentClient;
 use mayfly_proto::guest::host_frame::Frame;
 use mayfly_proto::guest::{GuestFrame, HostFrame, Identity, Start};
-use mayfly_proto::types::{Command, Empty, Profile};
+use mayfly_proto::types::{Alert, Command, Empty, Profile};
 use mayfly_proto::{AGENT_GREETING, saturate, unix_time};
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
@@ -19,6 +19,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 use tonic::transport::{Channel, Endpoint};
 
+use crate::briefly;
 use crate::jail::Jail;
 use crate::vmm::Driver;
 
@@ -30,17 +31,13 @@ pub struct Agent {
     client: AgentClient<Channel>,
     /// Opened ahead, so that starting a command takes one message.
     spare: Mutex<Option<Line>>,
+    alerts: Mutex<Option<Streaming<Alert>>>,
 }
 
 /// The two directions of one command's stream.
 pub struct Line {
     pub to_guest: mpsc::Sender<HostFrame>,
     pub from_guest: Streaming<GuestFrame>,
-}
-
-/// A whole status spells out its causes several times over.
-fn briefly(status: tonic::Status) -> anyhow::Error {
-    anyhow::anyhow!("{}", status.message())
 }
 
 impl Agent {
@@ -77,7 +74,7 @@ impl Agent {
             .connect_with_connector(only_once)
             .await?;
         let client = AgentClient::new(channel).max_decoding_message_size(MAX_FRAME);
-        Ok(Self { client, spare: Mutex::default() })
+        Ok(Self { client, spare: Mutex::default(), alerts: Mutex::default() })
     }
 
     pub async fn settle(&self) -> Result<()> {
@@ -119,6 +116,19 @@ impl Agent {
             *self.spare.lock() = Some(line);
         }
         Ok(())
+    }
+
+    pub async fn watch_ahead(&self) -> Result<()> {
+        let alerts = self.alerts().await?;
+        *self.alerts.lock() = Some(alerts);
+        Ok(())
+    }
+
+    pub async fn alerts(&self) -> Result<Streaming<Alert>> {
+        if let Some(alerts) = self.alerts.lock().take() {
+            return Ok(alerts);
+        }
+        Ok(self.client.clone().watch(Empty {}).await.map_err(briefly)?.into_inner())
     }
 
     pub async fn start(&self, start: Start) -> Result<Line> {

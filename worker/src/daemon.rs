@@ -12,9 +12,11 @@ use mayfly_proto::id::NodeName;
 use mayfly_proto::limits::CPUS;
 use mayfly_proto::membership::Member;
 use mayfly_proto::net;
-use mayfly_proto::types::{Exit, Outcome, Resources, Role, WorkerInfo};
+use mayfly_proto::types::{Exit, Outcome, Reaction, Resources, Role, WorkerInfo};
 use rustix::process::{Gid, Uid};
 
+use crate::egress::{EgressSettings, Uplink};
+use crate::evidence::Locker;
 use crate::factory::Factory;
 use crate::folder::Folder;
 use crate::image::{self, Images};
@@ -41,6 +43,7 @@ pub struct Config {
     pub offer: Resources,
     pub cpu_overcommit: f64,
     pub memory_overcommit: f64,
+    pub egress: EgressSettings,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -97,6 +100,8 @@ impl Worker {
         let jails = Arc::clone(&factory.jails);
         let listener = net::listen(config.listen)?;
         let mut info = describe(&factory, &config)?;
+        let uplink = Arc::new(Uplink::new(config.egress, &dir)?);
+        let locker = Arc::new(Locker::new(Folder::open(&dir.join("evidence"))?));
         let (mut stop, home) = (std::pin::pin!(stop), dir.path());
         let member = tokio::select! {
             member = Member::open(&home, Role::Worker, &config.name, "", config.join.as_deref()) => member?,
@@ -113,7 +118,13 @@ impl Worker {
         let news = Arc::<News>::default();
         let pool =
             Pool::new(factory, info.capacity.unwrap_or_default(), config.pool, Arc::clone(&news))?;
-        let around = Surroundings { pool: Arc::clone(&pool), news, member: Arc::clone(&member) };
+        let around = Surroundings {
+            pool: Arc::clone(&pool),
+            news,
+            member: Arc::clone(&member),
+            uplink,
+            locker,
+        };
         let node = Node::recover(info, around, Folder::open(&dir.join("sandboxes"))?)?;
         tracing::info!("{} offers {}, on {}", member.name(), pool.capacity, node.info.address);
         tokio::spawn(Arc::clone(&pool).keep_filled());
@@ -125,6 +136,9 @@ impl Worker {
             never = member.keep_renewed() => match never {},
             _ = jails.helper_lost() => bail!("the root helper has died"),
             refusal = link::run(Arc::clone(&node), Arc::clone(&member)) => {
+                if refusal.message().contains(mayfly_proto::QUARANTINED) {
+                    node.halt_all(&Exit::because(Outcome::Cancelled, refusal.message()), Reaction::Quarantine);
+                }
                 (Stop::DestroyingAll, Err(anyhow::anyhow!("the fleet refuses this worker: {}", refusal.message())))
             }
         };
@@ -134,7 +148,10 @@ impl Worker {
             jails.finish_removals().await;
             return outcome;
         }
-        node.stop_all(&Exit::because(Outcome::InfraError, "the worker was shut down"));
+        node.halt_all(
+            &Exit::because(Outcome::InfraError, "the worker was shut down"),
+            Reaction::Record,
+        );
         jails.dismantle().await?;
         // With the VMs gone, the next run is a new incarnation.
         blocking(move || {
@@ -176,5 +193,6 @@ fn describe(factory: &Factory, config: &Config) -> Result<WorkerInfo> {
         vmm_version: factory.driver.version().into(),
         templates: factory.images.templates.keys().cloned().collect(),
         labels: config.labels.clone(),
+        has_egress: true,
     })
 }

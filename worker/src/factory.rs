@@ -17,6 +17,7 @@ use rustix::fs::FallocateFlags;
 use tokio::time::{sleep, timeout};
 
 use crate::agent::Agent;
+use crate::egress::Wire;
 use crate::image::Images;
 use crate::jail::{Access, Jail, Jails, Limits};
 use crate::snapshot::{self, Lookup, Snapshot, Store, sparse};
@@ -24,7 +25,7 @@ use crate::vmm::{Driver, file};
 use crate::{blocking, host};
 
 /// Raise this when a change to the machine or the disk makes cached snapshots wrong.
-const RECIPE: u32 = 1;
+const RECIPE: u32 = 2;
 /// Each touches fewer new pages than the last.
 const REHEARSALS: usize = 5;
 const BAKE_LIMIT: Duration = Duration::from_secs(600);
@@ -33,6 +34,7 @@ const STEP_LIMIT: Duration = Duration::from_secs(120);
 pub struct Vm {
     pub jail: Jail,
     pub agent: Agent,
+    pub wire: Wire,
 }
 
 /// A jail that has all that its VM needs.
@@ -131,6 +133,7 @@ impl Factory {
     }
 
     pub async fn launch(&self, spec: &Spec, Staged { jail, snapshot }: Staged) -> Result<Vm> {
+        let wire = jail.listen().await.context("can't open the VM's network")?;
         let launched = while_alive(&jail, STEP_LIMIT, async {
             self.driver.restore(&jail, spec, &snapshot).await?;
             let agent = Agent::connect(&*self.driver, &jail).await?;
@@ -144,12 +147,15 @@ impl Factory {
             drop(snapshot);
             let _in_use = self.snapshots.discard(&key);
         }
-        Ok(Vm { agent: launched?, jail })
+        Ok(Vm { agent: launched?, wire, jail })
     }
 
     /// The first command after a restore is many times slower than the next, so it is one of ours.
     pub async fn rehearse(&self, vm: &Vm, has_time: impl Fn() -> bool) -> Result<()> {
         while_alive(&vm.jail, STEP_LIMIT, async {
+            if has_time() {
+                vm.agent.watch_ahead().await?;
+            }
             for _ in (0..REHEARSALS).take_while(|_| has_time()) {
                 vm.agent.keep_spare_line().await?;
                 vm.agent.run_own(&["echo"]).await?;

@@ -3,6 +3,8 @@
 
 mod agent;
 mod daemon;
+mod egress;
+mod evidence;
 pub mod factory;
 mod folder;
 pub mod host;
@@ -15,8 +17,10 @@ mod sandbox;
 mod service;
 mod snapshot;
 mod vmm;
+mod witness;
 
 pub use daemon::{Config, Stop, Worker};
+pub use egress::{EgressSettings, Proxy};
 pub use vmm::Emulation;
 
 /// The log target of news that someone who is waiting for a first VM should see.
@@ -26,4 +30,9 @@ async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {
     tokio::task::spawn_blocking(work).await?
+}
+
+/// A whole status spells out its causes several times over.
+fn briefly(status: tonic::Status) -> anyhow::Error {
+    anyhow::anyhow!("{}", status.message())
 }

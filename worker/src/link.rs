@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::select_all;
 use futures_util::stream;
 use mayfly_proto::fleet::control_client::ControlClient;
-use mayfly_proto::fleet::{Orders, Report, Term};
+use mayfly_proto::fleet::{Attempt, Orders, Report, Term};
 use mayfly_proto::membership::Member;
 use mayfly_proto::net::MAX_FLEET_MESSAGE;
 use parking_lot::Mutex;
@@ -43,6 +43,41 @@ pub trait Subordinate: Send + Sync + 'static {
     /// The first report of a session, which repeats all that may have been lost with the last.
     fn hello(&self) -> Report;
     fn obey(self: &Arc<Self>, orders: Orders);
+}
+
+/// For the calls that are about one attempt, and that any scheduler can answer.
+#[derive(Clone)]
+pub struct Schedulers {
+    pub member: Arc<Member>,
+    pub attempt: Attempt,
+}
+
+impl Schedulers {
+    /// Rides out a lost quorum, however long.
+    pub async fn ask<T, F>(&self, call: impl Fn(ControlClient<Channel>) -> F) -> Result<T, Status>
+    where
+        F: Future<Output = Result<T, Status>>,
+    {
+        const FINAL: [Code; 5] = [
+            Code::NotFound,
+            Code::InvalidArgument,
+            Code::PermissionDenied,
+            Code::DataLoss,
+            Code::Unimplemented,
+        ];
+        loop {
+            let mut schedulers: Vec<_> =
+                self.member.schedulers().borrow().values().cloned().collect();
+            rand::seq::SliceRandom::shuffle(&mut schedulers[..], &mut rand::rng());
+            for channel in schedulers {
+                match call(ControlClient::new(channel)).await {
+                    Err(status) if !FINAL.contains(&status.code()) => {}
+                    answer => return answer,
+                }
+            }
+            sleep(Duration::from_millis(250)).await;
+        }
+    }
 }
 
 /// Returns only when the fleet has shut this worker out.

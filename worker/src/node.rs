@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use mayfly_proto::fleet::{Assignment, Attempt, Hello, Orders, Report};
+use mayfly_proto::fleet::{Assignment, Attempt, Hello, Orders, Police, Report};
 use mayfly_proto::id::SandboxId;
-use mayfly_proto::types::{Exit, Outcome, WorkerInfo};
+use mayfly_proto::types::{Exit, Outcome, Reaction, WorkerInfo};
 use tokio::sync::watch;
 
 use crate::folder::Folder;
@@ -24,7 +24,7 @@ const ASSIGNMENT_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Node {
     pub info: WorkerInfo,
     incarnation: String,
-    around: Surroundings,
+    pub around: Surroundings,
     records: Folder,
     sandboxes: watch::Sender<HashMap<Attempt, Arc<Sandbox>>>,
 }
@@ -41,7 +41,9 @@ impl Node {
             let folder = node.records.join(name);
             let record = Journal::recover(&folder).unwrap_or_default();
             let (jail, ended) = (record.jail.clone(), record.ended.is_some());
-            let Some(life) = Sandbox::from_record(Journal::new(folder.clone()), record) else {
+            let Some(life) =
+                Sandbox::from_record(Journal::new(folder.clone()), record, &node.around)
+            else {
                 fs::remove_dir_all(folder)?;
                 continue;
             };
@@ -93,7 +95,7 @@ impl Node {
             ..Record::default()
         };
         journal.create(&record).inspect_err(|_| drop(fs::remove_dir_all(&journal.folder)))?;
-        let life = Sandbox::from_record(journal, record).context("it has no work")?;
+        let life = Sandbox::from_record(journal, record, &self.around).context("it has no work")?;
         self.hold(life, Some((pool.lease(&spec), Source::Pool(pool.take(&spec)))));
         Ok(())
     }
@@ -109,8 +111,8 @@ impl Node {
         self.get(attempt)
     }
 
-    pub fn stop_all(&self, exit: &Exit) {
-        self.sandboxes.borrow().values().for_each(|sandbox| sandbox.stop(exit.clone()));
+    pub fn halt_all(&self, exit: &Exit, reaction: Reaction) {
+        self.sandboxes.borrow().values().for_each(|sandbox| sandbox.halt(exit.clone(), reaction));
     }
 }
 
@@ -141,6 +143,9 @@ impl Subordinate for Node {
     }
 
     fn obey(self: &Arc<Self>, orders: Orders) {
+        if let Some(fleet) = orders.hosts {
+            self.around.uplink.set_fleet(fleet.hosts);
+        }
         orders
             .forget
             .iter()
@@ -157,7 +162,14 @@ impl Subordinate for Node {
         }
         for stop in orders.stop {
             if let Some(sandbox) = stop.attempt.and_then(|attempt| self.get(&attempt)) {
-                sandbox.stop(Exit::because(Outcome::Cancelled, stop.reason));
+                let reaction =
+                    if stop.quarantine { Reaction::Quarantine } else { Reaction::Record };
+                sandbox.halt(Exit::because(Outcome::Cancelled, stop.reason), reaction);
+            }
+        }
+        for Police { attempt, policy } in orders.police {
+            if let Some(sandbox) = attempt.and_then(|attempt| self.get(&attempt)) {
+                sandbox.police(policy.unwrap_or_default());
             }
         }
     }

@@ -1,21 +1,23 @@
-//! What gateways call: attaching to a command, and cancelling one.
+//! What gateways call: commands, policies and evidence.
 
 use std::sync::Arc;
 
+use futures_util::stream::BoxStream;
 use mayfly_proto::fleet::attach_frame::Frame;
 use mayfly_proto::fleet::worker_server::Worker;
-use mayfly_proto::fleet::{AttachFrame, AttachOpen};
+use mayfly_proto::fleet::{AttachFrame, AttachOpen, Attempt, EvidenceOf, Police};
 use mayfly_proto::flow::{INPUTS, OUTPUTS, PerStream};
+use mayfly_proto::limits::MAX_BLOB_PIECE;
 use mayfly_proto::membership::Member;
 use mayfly_proto::types::event::Event as Kind;
-use mayfly_proto::types::{Ack, Chunk, Empty, Event, RunResult};
+use mayfly_proto::types::{Ack, BlobPiece, Chunk, Empty, Event, RunResult};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::node::Node;
-use crate::sandbox::Sandbox;
 use crate::sandbox::spool::Spool;
+use crate::sandbox::{Sandbox, collect};
 
 type Events = mpsc::Sender<Result<Event, Status>>;
 
@@ -25,11 +27,14 @@ pub struct Service {
 }
 
 impl Service {
+    async fn find(&self, attempt: Option<Attempt>) -> Result<Arc<Sandbox>, Status> {
+        let sandbox = self.node.find(&attempt.unwrap_or_default()).await;
+        sandbox.ok_or_else(|| Status::aborted("the worker does not hold this sandbox"))
+    }
+
     async fn open(&self, open: AttachOpen) -> Result<(Arc<Sandbox>, Arc<Spool>), Status> {
-        let sandbox = self.node.find(&open.attempt.unwrap_or_default()).await;
-        let sandbox =
-            sandbox.ok_or_else(|| Status::aborted("the worker does not hold this sandbox"))?;
-        let spool = sandbox.command(open.command_id.parse()?, open.command)?;
+        let sandbox = self.find(open.attempt).await?;
+        let spool = sandbox.command(open.command_id.parse()?, open.command, open.key)?;
         Ok((sandbox, spool))
     }
 }
@@ -37,6 +42,37 @@ impl Service {
 #[tonic::async_trait]
 impl Worker for Service {
     type AttachStream = ReceiverStream<Result<Event, Status>>;
+    type ReadEvidenceStream = BoxStream<'static, Result<BlobPiece, Status>>;
+
+    async fn await_policy(&self, request: Request<Police>) -> Result<Response<Empty>, Status> {
+        self.member.require_scheduler(&request)?;
+        let Police { attempt, policy } = request.into_inner();
+        self.find(attempt).await?.gate.reaches_version(policy.unwrap_or_default().version).await;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn read_evidence(
+        &self,
+        request: Request<EvidenceOf>,
+    ) -> Result<Response<Self::ReadEvidenceStream>, Status> {
+        self.member.require_scheduler(&request)?;
+        let file = self.node.around.locker.open(request.get_ref()).map_err(no_evidence)?;
+        let piece = |data: std::io::Result<_>| {
+            Ok(BlobPiece { digest: String::new(), data: data.map_err(no_evidence)? })
+        };
+        Ok(Response::new(Box::pin(tokio_stream::iter(
+            collect::pieces(file, MAX_BLOB_PIECE).map(piece),
+        ))))
+    }
+
+    async fn delete_evidence(
+        &self,
+        request: Request<EvidenceOf>,
+    ) -> Result<Response<Empty>, Status> {
+        self.member.require_scheduler(&request)?;
+        self.node.around.locker.delete(request.get_ref()).map_err(no_evidence)?;
+        Ok(Response::new(Empty {}))
+    }
 
     async fn attach(
         &self,
@@ -77,6 +113,10 @@ impl Worker for Service {
         sandbox.cancel(&spool)?;
         Ok(Response::new(Empty {}))
     }
+}
+
+fn no_evidence(error: impl Into<anyhow::Error>) -> Status {
+    Status::data_loss(format!("the worker can't get at the evidence: {:#}", error.into()))
 }
 
 async fn listen(

@@ -4,7 +4,6 @@
 # Unpacks Debian 12's newest 6.12 cloud kernel into the empty folder OUT, without installing it:
 #   vmlinuz, version      the kernel, and its name as `uname -r` prints it
 #   lib/modules/VERSION/  every module, indexed
-#   boot/NN-NAME.ko       what a guest loads to reach its disks and the host, in load order
 set -euo pipefail
 shopt -s inherit_errexit
 umask 022
@@ -13,8 +12,6 @@ exec </dev/null >&2
 
 meta_package=linux-image-6.12-cloud-amd64
 keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-# EROFS asks the crypto API for crc32c by name, and nothing in a guest can autoload it.
-boot_modules=(crc32c_generic virtio_mmio virtio_blk erofs overlay vmw_vsock_virtio_transport)
 
 die() {
     echo "mayfly: cannot fetch the guest kernel: $*"
@@ -60,22 +57,9 @@ echo "mayfly: downloading $package"
 apt-get -qq download "$package" || die "$package did not download"
 dpkg-deb --fsys-tarfile ./*.deb | tar -x --no-same-owner --one-top-level=package
 
-mkdir "$out/boot" "$out/lib"
+mkdir "$out/lib"
 mv "package/boot/vmlinuz-$version" "$out/vmlinuz"
 mv "$(find package -maxdepth 3 -type d -path '*/lib/modules')" "$out/lib/modules"
 echo "$version" >"$out/version"
 depmod --config /dev/null --basedir "$out" "$version"
-
-# modprobe puts a module after those it needs, so keeping each first mention keeps the order.
-# It would split a folder's name at spaces, hence the link.
-ln -s "$out" kernel
-modprobe --config /dev/null --dirname kernel --set-version "$version" --show-depends \
-    --all "${boot_modules[@]}" | sed -n 's|^insmod .*/kernel/lib/modules/\([^ ]*\).*|\1|p' >needed
-count=0
-# crc32c-intel is only an optional speed-up, and it refuses to load on a CPU without SSE 4.2.
-while read -r module; do
-    name=${module##*/}
-    printf -v file '%s/boot/%02d-%s' "$out" $((++count)) "${name%.xz}"
-    xz --decompress --stdout --force "$out/lib/modules/$module" >"$file"
-done < <(awk '!/crc32c-intel/ && !seen[$0]++' needed)
 chmod -R a+rX "$out"

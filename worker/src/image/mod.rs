@@ -1,7 +1,7 @@
 //! The guest kernel and the templates, built on first use and kept in the user's cache.
 //!
 //! ```text
-//! kernels/VERSION/   vmlinuz, version, boot/*.ko, lib/, digest
+//! kernels/VERSION/   vmlinuz, version, lib/, digest, boot-HASH/*.ko
 //! kernels/default    a link to the one in use
 //! templates/NAME/    root.erofs, digest
 //! ```
@@ -22,6 +22,7 @@ use crate::host;
 
 const KERNEL_FILE: &str = "vmlinuz";
 const TEMPLATE_FILE: &str = "root.erofs";
+const PICK_MODULES: &str = include_str!("pick-modules.sh");
 
 /// Builds whatever the cache lacks, and returns the cache's folder.
 pub fn prepare() -> Result<PathBuf> {
@@ -39,7 +40,12 @@ pub fn prepare() -> Result<PathBuf> {
             fs::rename(draft, home)?;
         }
         let _dangling = fs::remove_file(&default_kernel);
-        symlink(version.trim(), default_kernel)?;
+        symlink(version.trim(), &default_kernel)?;
+    }
+    if !boot_modules(&default_kernel).exists() {
+        let draft = fill(&default_kernel, PICK_MODULES, Some(&default_kernel))?;
+        rustix::fs::syncfs(folder.file())?;
+        fs::rename(draft, boot_modules(&default_kernel))?;
     }
     let base = cache.join("templates").join(DEFAULT_TEMPLATE);
     if !base.exists() {
@@ -49,14 +55,26 @@ pub fn prepare() -> Result<PathBuf> {
     Ok(cache)
 }
 
-/// Runs a script that fills a new folder, and records the digest of its main file.
-fn build(parent: &Path, script: &str, main_file: &str) -> Result<PathBuf> {
+/// Named after the script, so that a release that needs other modules picks them again.
+fn boot_modules(kernel: &Path) -> PathBuf {
+    kernel.join(format!("boot-{:.8}", mayfly_proto::id::digest(PICK_MODULES)))
+}
+
+/// Runs a script that fills a new folder.
+fn fill(parent: &Path, script: &str, source: Option<&Path>) -> Result<PathBuf> {
     let draft = parent.join(".draft");
     let _left_by_an_interruption = fs::remove_dir_all(&draft);
     fs::create_dir_all(&draft)?;
-    let status = Command::new("bash").args(["-c", script, "mayfly"]).arg(&draft).status();
+    let status =
+        Command::new("bash").args(["-c", script, "mayfly"]).args(source).arg(&draft).status();
     ensure!(status.context("can't run bash")?.success(), "can't fill {}", parent.display());
 
+    Ok(draft)
+}
+
+/// Also records the digest of the folder's main file.
+fn build(parent: &Path, script: &str, main_file: &str) -> Result<PathBuf> {
+    let draft = fill(parent, script, None)?;
     let main_file = File::open(draft.join(main_file))?;
     let digest = blake3::Hasher::new().update_reader(&main_file)?.finalize();
     fs::write(draft.join("digest"), digest.to_hex().as_str())?;
@@ -100,7 +118,7 @@ impl Images {
             kernel_version: fs::read_to_string(kernel.join("version"))?.trim().into(),
             templates: [(DEFAULT_TEMPLATE.into(), base)].into(),
             agent,
-            boot_modules: Folder::open(&kernel.join("boot"))?,
+            boot_modules: Folder::open(&boot_modules(&kernel))?,
         })
     }
 

@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
@@ -16,14 +16,18 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 use rustix::net::SocketFlags;
-use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, pidfd_open};
+use rustix::process::{
+    Pid, PidfdFlags, Resource, Rlimit, Signal, WaitId, WaitIdOptions, pidfd_open,
+};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use super::cgroup::Cgroup;
 use super::helper::Program;
 use super::launch;
+use super::network::Network;
 use super::protocol::{self, Access, Ending, FILES, KeeperRequest, Limits, SOCKETS, plain};
 use crate::folder::path_of;
+use crate::vmm::file::MEMORY;
 
 /// In the helper's home. Each keeper mounts a filesystem of its own there.
 pub const MOUNT_POINT: &str = "chroot";
@@ -40,7 +44,10 @@ struct Keeper<'a> {
     sockets: File,
     host_mounts: File,
     own_mounts: File,
+    network: Network,
     vmm: Option<Child>,
+    /// The guest's memory, if that is not among the shared files.
+    memory: Option<OwnedFd>,
 }
 
 pub fn main(
@@ -104,7 +111,9 @@ impl<'a> Keeper<'a> {
             base,
             host_mounts,
             own_mounts: File::open("/proc/self/ns/mnt")?,
+            network: Network::set_up(FIRST_UID + outer_pid)?,
             vmm: None,
+            memory: None,
         })
     }
 
@@ -156,6 +165,8 @@ impl<'a> Keeper<'a> {
                 let keeper = pidfd_open(rustix::process::getpid(), PidfdFlags::empty())?;
                 return Ok(vec![self.sockets.try_clone()?.into(), keeper]);
             }
+            KeeperRequest::Listen => return self.network.open_sockets(),
+            KeeperRequest::Freeze => return self.freeze(),
             KeeperRequest::Furnish { files, limits } => {
                 for ((name, access), file) in files.iter().zip(&fds) {
                     self.share(plain(name)?, file, *access)
@@ -165,13 +176,31 @@ impl<'a> Keeper<'a> {
             }
             KeeperRequest::Start { args } => {
                 ensure!(self.vmm.is_none(), "the VMM has already started");
-                let mut command = launch::command(self.program, &self.base, self.uid);
+                let mut command = launch::command(self.program, &self.base, self.uid)?;
+                self.memory = fds.last().map(OwnedFd::try_clone).transpose()?;
                 command.args(args).stdin(fds.pop().map_or(Stdio::null(), Stdio::from));
                 let vmm = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
                 self.vmm = Some(vmm.context("can't start the VMM")?);
             }
         }
         Ok(Vec::new())
+    }
+
+    fn freeze(&self) -> Result<Vec<OwnedFd>> {
+        let vmm =
+            pidfd_open(Pid::from_child(self.vmm.as_ref().context("no VMM")?), PidfdFlags::empty())?;
+        rustix::process::pidfd_send_signal(&vmm, Signal::STOP)?;
+        let stilled = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        rustix::process::waitid(WaitId::PidFd(vmm.as_fd()), stilled)?;
+        // This /proc is the host's, where the VMM has another number.
+        let about = fs::read_to_string(format!("/proc/self/fdinfo/{}", vmm.as_raw_fd()))?;
+        let pid = about
+            .lines()
+            .find_map(|line| line.strip_prefix("Pid:\t"))
+            .context("the VMM has no pid")?;
+        let base = self.memory.as_ref().map_or_else(|| path_of(&self.files).join(MEMORY), path_of);
+        let paths = ["maps", "pagemap", "mem"].map(|name| Path::new("/proc").join(pid).join(name));
+        paths.into_iter().chain([base]).map(|path| Ok(File::open(path)?.into())).collect()
     }
 
     fn limit(&self, limits: Limits) -> Result<()> {

@@ -9,11 +9,13 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::io::FdFlags;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::process::{Gid, Resource, Rlimit, Uid};
 use rustix::thread::{self, CapabilitySet, UnshareFlags};
 
 use super::helper::Program;
+use super::network;
 use super::protocol::Access;
 
 const JAILER_ID: &str = "vm";
@@ -23,7 +25,7 @@ pub fn root(base: &Path) -> PathBuf {
     base.join("firecracker").join(JAILER_ID).join("root")
 }
 
-pub fn command(program: &Program, base: &Path, uid: u32) -> Command {
+pub fn command(program: &Program, base: &Path, uid: u32) -> io::Result<Command> {
     let (mut command, own_root) = match program {
         Program::Firecracker { firecracker, jailer } => {
             let (mut command, uid) = (Command::new(jailer), uid.to_string());
@@ -36,17 +38,23 @@ pub fn command(program: &Program, base: &Path, uid: u32) -> Command {
                 .arg("--");
             (command, None)
         }
-        Program::Qemu(qemu) => (Command::new(qemu), Some(root(base))),
+        Program::Qemu(qemu) => {
+            let (mut command, tap) = (Command::new(qemu), network::open_tap()?);
+            // Its root has no /dev. The keeper starts no other process that could inherit this.
+            rustix::io::fcntl_setfd(&tap, FdFlags::empty())?;
+            command.arg("-netdev").arg(format!("tap,id=tap,fd={}", tap.as_raw_fd()));
+            (command, Some((root(base), tap)))
+        }
     };
     let confine = move || {
         // A core dump would hold the guest's memory.
         rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
         thread::set_no_new_privs(true)?;
-        own_root.as_ref().map_or(Ok(()), |root| enter(root).and_then(|()| become_user(uid)))
+        own_root.as_ref().map_or(Ok(()), |(root, _)| enter(root).and_then(|()| become_user(uid)))
     };
     // SAFETY: the keeper has one thread, so its child may do anything before it executes.
     unsafe { command.env_clear().pre_exec(confine) };
-    command
+    Ok(command)
 }
 
 /// QEMU is linked dynamically, so its root holds the host's /usr.

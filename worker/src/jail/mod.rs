@@ -2,16 +2,19 @@
 //!
 //! ```text
 //! worker ──Make──► root helper ──fork──► keeper ──Start──► VMM
-//!    └───────────── Open, Furnish, Start ───┘
+//!    └───────────── Open, Start, Listen ────┘
 //! ```
 //!
 //! A jail's folder is made first and removed last, so after a crash the folders list every jail.
 
 mod cgroup;
+mod frozen;
 pub mod helper;
 mod keeper;
 mod launch;
+mod network;
 mod protocol;
+mod steering;
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -34,10 +37,12 @@ use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+pub use self::frozen::Frozen;
 pub use self::helper::Program;
 pub use self::protocol::{Access, Ending, FILES, Limits, SOCKETS};
 use self::protocol::{HelperRequest, KeeperRequest};
 use crate::blocking;
+use crate::egress::Wire;
 use crate::folder::{Folder, path_of};
 use crate::host::JAIL_ROOT;
 use crate::vmm::file::DISK;
@@ -254,6 +259,19 @@ impl Jail {
 
     pub async fn start(&self, args: Vec<String>, stdin: Option<File>) -> Result<()> {
         self.claim.ask_keeper(KeeperRequest::Start { args }, Vec::from_iter(stdin)).await.map(drop)
+    }
+
+    /// Nothing listens to the guest once these are closed.
+    pub async fn listen(&self) -> Result<Wire> {
+        let sockets = self.claim.ask_keeper(KeeperRequest::Listen, Vec::new()).await?;
+        Wire::new(sockets.try_into().map_err(|_| anyhow!("a wrong answer"))?)
+    }
+
+    pub async fn freeze(&self) -> Result<Frozen> {
+        let files = self.claim.ask_keeper(KeeperRequest::Freeze, Vec::new()).await?;
+        let [maps, pagemap, mem, base] =
+            <[_; 4]>::try_from(files).map_err(|_| anyhow!("a wrong answer"))?.map(File::from);
+        Ok(Frozen { maps, pagemap, mem, base })
     }
 
     /// A path that a VMM controls, and so one to trust only before its guest has run user code.

@@ -40,8 +40,12 @@ pub enum KeeperRequest {
     Open,
     /// Comes with one file for each name.
     Furnish { files: Vec<(String, Access)>, limits: Limits },
-    /// May come with the VMM's stdin.
+    /// May come with the guest's memory, as the VMM's stdin.
     Start { args: Vec<String> },
+    /// Answered with the sockets that hear the guest.
+    Listen,
+    /// Stops the VMM for good. Answered with the files of a `Frozen`.
+    Freeze,
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]

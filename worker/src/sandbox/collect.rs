@@ -3,21 +3,21 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use mayfly_proto::TASK_DIR;
 use mayfly_proto::fleet::control_client::ControlClient;
-use mayfly_proto::fleet::{Attempt, BlobOf, OutputPiece};
+use mayfly_proto::fleet::{BlobOf, OutputPiece};
 use mayfly_proto::flow::{MAX_CHUNK, OUTPUTS};
 use mayfly_proto::limits::{MAX_BLOB_PIECE, MAX_INLINE_BYTES};
-use mayfly_proto::membership::Member;
 use mayfly_proto::types::{BlobPiece, Chunk, Inputs, Outputs, Payload, Stream};
+use tonic::Status;
 use tonic::transport::Channel;
-use tonic::{Code, Status};
 
 use super::spool::Spool;
+use crate::briefly;
+use crate::link::Schedulers;
 
 /// A task's inputs as the two streams that its command reads.
 pub struct Staged {
@@ -26,8 +26,7 @@ pub struct Staged {
 }
 
 pub struct Courier<'a> {
-    pub member: &'a Member,
-    pub attempt: &'a Attempt,
+    pub schedulers: &'a Schedulers,
     /// For files that have no name.
     pub scratch: &'a Path,
 }
@@ -64,8 +63,10 @@ impl Courier<'_> {
         let mut file = tempfile::tempfile_in(self.scratch)?;
         file.write_all(&payload.data)?;
         if !payload.blob.is_empty() {
-            let request =
-                BlobOf { attempt: Some(self.attempt.clone()), digest: payload.blob.clone() };
+            let request = BlobOf {
+                attempt: Some(self.schedulers.attempt.clone()),
+                digest: payload.blob.clone(),
+            };
             let download = |mut scheduler: ControlClient<Channel>| {
                 let (mut file, request) = (&file, request.clone());
                 async move {
@@ -77,7 +78,7 @@ impl Courier<'_> {
                     Ok(())
                 }
             };
-            self.until_answered(download).await.context("can't fetch an input")?;
+            self.schedulers.ask(download).await.map_err(briefly).context("can't fetch an input")?;
             ensure!(digest_of(&file)? == payload.blob, "the input {} is damaged", payload.blob);
         }
         file.rewind()?;
@@ -109,7 +110,7 @@ impl Courier<'_> {
         let file = File::open(path)?;
         let digest = crate::blocking(move || digest_of(&file)).await?;
         let upload = |mut scheduler: ControlClient<Channel>| {
-            let (attempt, digest) = (self.attempt.clone(), digest.clone());
+            let (attempt, digest) = (self.schedulers.attempt.clone(), digest.clone());
             async move {
                 // A read that fails cuts the stream short, and the scheduler then refuses the digest.
                 let data = pieces(File::open(path).map_err(local_fault)?, MAX_BLOB_PIECE)
@@ -121,35 +122,10 @@ impl Courier<'_> {
                 scheduler.write_output(tokio_stream::iter(pieces)).await.map(drop)
             }
         };
-        self.until_answered(upload).await.context("can't store an output")?;
+        self.schedulers.ask(upload).await.map_err(briefly).context("can't store an output")?;
         Ok(digest)
     }
-
-    /// Rides out a lost quorum, however long. The sandbox's end cuts it short.
-    async fn until_answered<F>(&self, call: impl Fn(ControlClient<Channel>) -> F) -> Result<()>
-    where
-        F: Future<Output = Result<(), Status>>,
-    {
-        loop {
-            let mut schedulers: Vec<_> =
-                self.member.schedulers().borrow().values().cloned().collect();
-            rand::seq::SliceRandom::shuffle(&mut schedulers[..], &mut rand::rng());
-            for channel in schedulers {
-                match call(ControlClient::new(channel)).await {
-                    Ok(()) => return Ok(()),
-                    Err(status) if FINAL.contains(&status.code()) => {
-                        anyhow::bail!("{}", status.message())
-                    }
-                    Err(_) => {}
-                }
-            }
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
-    }
 }
-
-const FINAL: [Code; 4] =
-    [Code::NotFound, Code::InvalidArgument, Code::PermissionDenied, Code::DataLoss];
 
 fn local_fault(error: io::Error) -> Status {
     Status::data_loss(format!("the worker's disk failed: {error}"))
@@ -160,7 +136,7 @@ fn digest_of(mut file: &File) -> Result<String> {
     Ok(blake3::Hasher::new().update_reader(file)?.finalize().to_hex().to_string())
 }
 
-fn pieces(file: File, size: usize) -> impl Iterator<Item = io::Result<Bytes>> {
+pub fn pieces(file: File, size: usize) -> impl Iterator<Item = io::Result<Bytes>> {
     std::iter::from_fn(move || {
         let mut data = Vec::new();
         let read = (&file).take(size as u64).read_to_end(&mut data);

@@ -3,9 +3,11 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use mayfly_proto::audit;
 use mayfly_proto::id::CommandId;
 use mayfly_proto::limits::{MAX_BLOB_BYTES, MAX_RUNNING_COMMANDS, MIB};
-use mayfly_proto::types::{Command, Exit};
+use mayfly_proto::types::sighting::Kind;
+use mayfly_proto::types::{Command, Exit, Sighting};
 use tonic::Status;
 
 use super::journal::{CommandRecord, Record};
@@ -73,7 +75,12 @@ impl Sandbox {
     }
 
     /// Finds a command, or starts `new` under that id.
-    pub fn command(&self, id: CommandId, new: Option<Command>) -> Result<Arc<Spool>, Status> {
+    pub fn command(
+        &self,
+        id: CommandId,
+        new: Option<Command>,
+        key: String,
+    ) -> Result<Arc<Spool>, Status> {
         let mut commands = self.commands.lock();
         if let Some(spool) = commands.by_id.get(&id) {
             return Ok(Arc::clone(spool));
@@ -87,6 +94,16 @@ impl Sandbox {
         if commands.by_id.len() - commands.ended.len() >= MAX_RUNNING_COMMANDS {
             let refusal = format!("a sandbox runs at most {MAX_RUNNING_COMMANDS} commands at once");
             return Err(Status::resource_exhausted(refusal));
+        }
+        let argv = audit::abridge(&command.argv);
+        if !self.witness.note(Sighting {
+            kind: Kind::Command.into(),
+            target: id.to_string(),
+            key,
+            argv,
+            ..Sighting::default()
+        }) {
+            return Err(Status::internal("the worker can't record that"));
         }
         let record = CommandRecord {
             command: Some(command),

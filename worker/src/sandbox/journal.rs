@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use mayfly_proto::fleet::{Assignment, Ended};
-use mayfly_proto::types::{Command, Exit};
+use mayfly_proto::types::{Command, Evidence, Exit};
 use parking_lot::Mutex;
 use prost::Message;
 
@@ -40,6 +40,11 @@ pub struct Record {
     /// Commands whose output is being dropped.
     #[prost(string, repeated, tag = "9")]
     pub cut: Vec<String>,
+    /// Encoded, so that it replaces the last one, and is not merged with it.
+    #[prost(bytes, optional, tag = "10")]
+    pub policy: Option<Vec<u8>>,
+    #[prost(message, tag = "11")]
+    pub evidence: Option<Evidence>,
 }
 
 #[derive(Clone, Message, PartialEq)]

@@ -20,9 +20,11 @@ use super::relay::{self, Job};
 use super::transcript::Fatal;
 use super::{Sandbox, now_us};
 use crate::agent::Agent;
+use crate::egress::Uplink;
+use crate::evidence::Locker;
 use crate::factory::Vm;
 use crate::host;
-use crate::jail::Claim;
+use crate::jail::{Claim, Jail};
 use crate::link::News;
 use crate::pool::{Lease, Pool, Ticket};
 
@@ -44,6 +46,8 @@ pub struct Surroundings {
     pub pool: Arc<Pool>,
     pub news: Arc<News>,
     pub member: Arc<Member>,
+    pub uplink: Arc<Uplink>,
+    pub locker: Arc<Locker>,
 }
 
 pub struct Life {
@@ -55,22 +59,40 @@ fn fault(error: impl Into<anyhow::Error>) -> Exit {
     Exit::because(Outcome::InfraError, format!("{:#}", error.into()))
 }
 
+/// A sandbox's VM in parts, since one that is taken back has a jail before it has an agent.
+#[derive(Default)]
+struct Machine {
+    jail: Option<Jail>,
+    agent: Option<Agent>,
+}
+
 impl Life {
     /// From a lease to a reported end.
     pub async fn live(&mut self, lease: Lease, source: Source, around: &Surroundings) {
         let sandbox = Arc::clone(&self.sandbox);
-        let courier = Courier {
-            member: &around.member,
-            attempt: &sandbox.attempt,
-            scratch: &sandbox.journal.folder,
+        let courier = Courier { schedulers: &sandbox.schedulers, scratch: &sandbox.journal.folder };
+        let (began, mut vm) = (Instant::now(), Machine::default());
+        // Before any stop is heeded, or a VM that is to be quarantined would be destroyed unseen.
+        let source = match source {
+            Source::Jail(claim) => match claim.open().await {
+                Ok(jail) => {
+                    vm.jail = Some(jail);
+                    None
+                }
+                Err(ending) => Some(Err(sandbox.judge(&ending))),
+            },
+            Source::Pool(ticket) => Some(Ok(ticket)),
+            Source::Spent(exit) => Some(Err(exit)),
         };
-        let (began, mut vm) = (Instant::now(), None);
         let mut exit = tokio::select! {
             biased;
             exit = sandbox.stopped() => exit,
-            Err(exit) = self.occupy(source, &mut vm, &courier, around) => exit,
+            Err(exit) = async { self.occupy(source.transpose()?, &mut vm, &courier, around).await } => exit,
+            never = sandbox.witness.keep_testifying(&sandbox.schedulers) => match never {},
         };
-        if exit.run_us == 0 && vm.is_some() {
+        sandbox.gate.close().await;
+        sandbox.conclude(&mut exit, vm.jail.as_ref(), around).await;
+        if exit.run_us == 0 && vm.jail.is_some() {
             exit.run_us = saturate(began.elapsed().as_micros());
         }
         self.jobs.close();
@@ -80,9 +102,9 @@ impl Life {
             sandbox.main().is_some_and(|main| main.stored_bytes() <= MAX_INLINE_BYTES as u64);
         // Whoever stops a VM is told so only once it is dead. A quick result need not wait for that.
         let quick = small && matches!(exit.outcome(), Outcome::Exited | Outcome::Signaled);
-        if let Some(vm) = vm.take_if(|_| !quick) {
+        if let Some(jail) = vm.jail.take_if(|_| !quick) {
             sandbox.note_main_exit(&exit);
-            vm.jail.destroy().await;
+            jail.destroy().await;
         }
         let mut outputs = None;
         if let Some(main) = sandbox.main().filter(|_| small || sandbox.inputs.is_some()) {
@@ -96,25 +118,25 @@ impl Life {
             }
         }
         drop(lease);
+        sandbox.witness.testify(&sandbox.schedulers).await;
         sandbox.end(exit, outputs, &around.news);
     }
 
-    /// Gets a VM into `slot`, and runs commands in it until it must end.
+    /// Fills `vm`, and runs commands in it until it must end. With no ticket, it has its jail.
     async fn occupy(
         &mut self,
-        source: Source,
-        slot: &mut Option<Vm>,
+        ticket: Option<Ticket>,
+        vm: &mut Machine,
         courier: &Courier<'_>,
         around: &Surroundings,
     ) -> Result<std::convert::Infallible, Exit> {
         let sandbox = &self.sandbox;
         let staged = match &sandbox.inputs {
-            Some(inputs) if !matches!(source, Source::Spent(_)) => {
-                Some(courier.fetch(inputs).await.map_err(fault)?)
-            }
-            _ => None,
+            Some(inputs) => Some(courier.fetch(inputs).await.map_err(fault)?),
+            None => None,
         };
-        let vm = &*slot.insert(sandbox.obtain(source, &around.pool).await?);
+        let (jail, agent) = sandbox.obtain(ticket, vm, &around.pool).await?;
+        let mut alerts = std::pin::pin!(sandbox.hear_alerts(agent));
         if !sandbox.is_task() {
             around.news.post(|report| report.ready.push(sandbox.attempt.clone()));
         }
@@ -128,9 +150,13 @@ impl Life {
         loop {
             tokio::select! {
                 biased;
-                Some(end) = running.next() => end?,
-                Some(job) = self.jobs.recv() => running.push(sandbox.run(vm, job)),
-                ending = vm.jail.ended() => return Err(ending.verdict()),
+                Some(end) = running.next() => if let Err(exit) = end {
+                    sandbox.gate.settle().await;
+                    return Err(exit);
+                },
+                Some(job) = self.jobs.recv() => running.push(sandbox.run(agent, job)),
+                ending = jail.ended() => return Err(sandbox.judge(&ending)),
+                never = &mut alerts => match never {},
                 Err(error) = &mut feed => return Err(fault(error)),
             }
         }
@@ -174,8 +200,9 @@ impl Sandbox {
     }
 
     async fn stopped(&self) -> Exit {
-        let mut state = self.state.subscribe();
-        let stop = async { state.wait_for(|state| state.stop.is_some()).await.ok()?.stop.clone() };
+        let mut halt = self.witness.halt.subscribe();
+        let stop =
+            async { halt.wait_for(Option::is_some).await.ok()?.clone().map(|halt| halt.exit) };
         let age = Duration::from_micros(now_us().saturating_sub(self.accepted_unix_us));
         tokio::select! {
             exit = stop => exit.unwrap_or_default(),
@@ -185,35 +212,45 @@ impl Sandbox {
         }
     }
 
-    async fn obtain(&self, source: Source, pool: &Pool) -> Result<Vm, Exit> {
-        match source {
-            Source::Spent(exit) => Err(exit),
-            Source::Pool(ticket) => {
-                let warm = matches!(ticket, Ticket::Warm(_));
-                let vm = ticket.redeem().await.map_err(fault)?;
-                let record = Record { jail: vm.jail.name().into(), warm, ..Record::default() };
-                self.journal.append(&record).map_err(fault)?;
-                self.state.send_modify(|state| (state.has_vm, state.warm) = (true, warm));
-                Ok(vm)
-            }
-            Source::Jail(claim) => {
-                let jail = claim.open().await.map_err(|ending| ending.verdict())?;
-                let connected = tokio::select! {
-                    ending = jail.ended() => return Err(ending.verdict()),
-                    connected = timeout(ADOPTION_LIMIT, Agent::connect(&*pool.factory.driver, &jail)) => connected,
-                };
-                match connected {
-                    Ok(Ok(agent)) => Ok(Vm { jail, agent }),
-                    _ => Err(Exit::because(Outcome::Crashed, "the guest's agent went silent")),
-                }
-            }
+    async fn obtain<'a>(
+        &self,
+        ticket: Option<Ticket>,
+        vm: &'a mut Machine,
+        pool: &Pool,
+    ) -> Result<(&'a Jail, &'a Agent), Exit> {
+        if let Some(ticket) = ticket {
+            let warm = matches!(ticket, Ticket::Warm(_));
+            let Vm { jail, agent, wire } = ticket.redeem().await.map_err(fault)?;
+            let record = Record { jail: jail.name().into(), warm, ..Record::default() };
+            self.journal.append(&record).map_err(fault)?;
+            self.state.send_modify(|state| (state.has_vm, state.warm) = (true, warm));
+            self.gate.open(wire);
+            return Ok((vm.jail.insert(jail), vm.agent.insert(agent)));
+        }
+        let jail = vm.jail.as_ref().expect("with no ticket, there is a jail");
+        match jail.listen().await {
+            Ok(wire) => self.gate.open(wire),
+            Err(error) if self.gate.has_egress() && jail.is_alive() => return Err(fault(error)),
+            // A release that gave VMs no network made this jail, or its VMM has just died.
+            Err(_) => {}
+        }
+        tokio::select! {
+            ending = jail.ended() => Err(self.judge(&ending)),
+            connected = timeout(ADOPTION_LIMIT, Agent::connect(&*pool.factory.driver, jail)) => match connected {
+                Ok(Ok(agent)) => Ok((jail, vm.agent.insert(agent))),
+                _ => Err(Exit::because(Outcome::Crashed, "the guest's agent went silent")),
+            },
         }
     }
 
     /// Fails with the sandbox's end, if this command brings it about.
-    async fn run(&self, vm: &Vm, job: Job) -> Result<(), Exit> {
+    async fn run(&self, agent: &Agent, job: Job) -> Result<(), Exit> {
+        let began = self.witness.now();
         let spool = Arc::clone(&job.spool);
-        let (exit, release) = match relay::run(self, &vm.agent, job).await {
+        let (exit, release) = match relay::run(self, agent, job)
+            .await
+            .and_then(|(exit, release)| Ok((self.review(exit, began)?, release)))
+        {
             Ok((exit, _)) | Err(Fatal(exit)) if self.is_task() => return Err(exit),
             Ok(ended) => ended,
             Err(Fatal(exit)) => {
@@ -226,7 +263,7 @@ impl Sandbox {
         if recorded.is_ok() {
             release.send().await;
         }
-        let _the_next_command_will_tell = vm.agent.keep_spare_line().await;
+        let _the_next_command_will_tell = agent.keep_spare_line().await;
         Ok(())
     }
 
@@ -246,6 +283,7 @@ impl Sandbox {
             warm,
             nothing_ran,
             outputs,
+            evidence: self.state.borrow().evidence.clone(),
         };
         if let Err(error) =
             self.journal.append(&Record { ended: Some(ended.clone()), ..Record::default() })

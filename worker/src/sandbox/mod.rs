@@ -7,33 +7,40 @@
 //!
 //! After a restart, the journal puts it back at the step that it had reached.
 
-mod collect;
+pub mod collect;
 mod commands;
 pub mod journal;
 pub mod life;
+mod quarantine;
 mod relay;
 pub mod spool;
 mod transcript;
+mod vigil;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use mayfly_proto::fleet::assignment::Work;
-use mayfly_proto::fleet::{Attempt, Ended};
+use mayfly_proto::fleet::{Attempt, Ended, Policy};
 use mayfly_proto::id::CommandId;
 use mayfly_proto::limits::MAX_RUNNING_COMMANDS;
-use mayfly_proto::types::{Exit, Inputs, Outcome, Spec};
+use mayfly_proto::types::{Evidence, Exit, Inputs, Outcome, Reaction, Spec};
 use mayfly_proto::{saturate, unix_time};
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::sync::{mpsc, watch};
 
 use self::commands::Commands;
 use self::journal::{CommandRecord, Journal, Record};
-use self::life::Life;
+use self::life::{Life, Surroundings};
 use self::relay::Job;
+use crate::egress::Gate;
+use crate::link::Schedulers;
+use crate::witness::{Halt, Witness};
 
 pub struct Sandbox {
     pub attempt: Attempt,
+    tenant: String,
     spec: Spec,
     /// A task has none: it ends with its command.
     lifetime: Option<Duration>,
@@ -45,13 +52,16 @@ pub struct Sandbox {
     commands: Mutex<Commands>,
     jobs: mpsc::Sender<Job>,
     pub state: watch::Sender<State>,
+    pub gate: Arc<Gate>,
+    witness: Arc<Witness>,
+    schedulers: Schedulers,
 }
 
 #[derive(Default)]
 pub struct State {
     pub has_vm: bool,
     pub warm: bool,
-    stop: Option<Exit>,
+    evidence: Option<Evidence>,
     pub ended: Option<Ended>,
     pub forgotten: bool,
 }
@@ -62,7 +72,11 @@ pub fn now_us() -> u64 {
 
 impl Sandbox {
     /// `None` for a record that was never finished.
-    pub fn from_record(journal: Journal, mut record: Record) -> Option<Life> {
+    pub fn from_record(
+        journal: Journal,
+        mut record: Record,
+        around: &Surroundings,
+    ) -> Option<Life> {
         let assignment = record.assignment.take()?;
         let accepted_unix_us = record.accepted_unix_us;
         let mut output_paths = Vec::new();
@@ -85,12 +99,35 @@ impl Sandbox {
         let state = State {
             has_vm: !record.jail.is_empty(),
             warm: record.warm,
-            stop: None,
+            evidence: record.evidence.take(),
             ended: record.ended.take(),
             forgotten: record.forgotten,
         };
+        let schedulers =
+            Schedulers { member: Arc::clone(&around.member), attempt: assignment.attempt? };
+        let policy = record
+            .policy
+            .take()
+            .map_or(assignment.policy, |changed| Policy::decode(&*changed).ok());
+        let witness = Arc::new(Witness::new(&journal.folder));
+        let gate = Gate::new(
+            Arc::clone(&around.uplink),
+            Arc::clone(&witness),
+            schedulers.clone(),
+            policy.unwrap_or_default(),
+        );
+        if state.has_vm {
+            witness.recover(|sighting| gate.recall(sighting));
+            if gate.has_egress() {
+                witness.blame_fleet("its worker restarted, which cut its network");
+            }
+        }
         let sandbox = Self {
-            attempt: assignment.attempt?,
+            attempt: schedulers.attempt.clone(),
+            tenant: assignment.tenant,
+            gate,
+            witness,
+            schedulers,
             spec: assignment.spec?.machine(),
             inputs: assignment.inputs,
             output_paths,
@@ -116,7 +153,28 @@ impl Sandbox {
     }
 
     pub fn stop(&self, exit: Exit) {
-        self.state.send_modify(|state| state.stop = state.stop.take().or(Some(exit)));
+        self.halt(exit, Reaction::Record);
+    }
+
+    pub fn halt(&self, exit: Exit, reaction: Reaction) {
+        self.witness.stop(Halt { exit, reaction, is_automatic: false });
+    }
+
+    /// Recorded first, or a restarted worker would go back to the old one.
+    pub fn police(&self, policy: Policy) {
+        if self.gate.enforces(&policy) {
+            return;
+        }
+        if let Err(error) = self
+            .journal
+            .append(&Record { policy: Some(policy.encode_to_vec()), ..Record::default() })
+        {
+            self.stop(Exit::because(
+                Outcome::InfraError,
+                format!("the worker can't record a new policy: {error}"),
+            ));
+        }
+        self.gate.enforce(policy);
     }
 
     pub fn forget(&self) {
@@ -128,7 +186,9 @@ impl Sandbox {
     fn cut_short(&self, exit: &Exit) -> Exit {
         match exit.outcome() {
             // It is not the command that ran out of time.
-            Outcome::Timeout if !self.is_task() => Exit::because(Outcome::Cancelled, &exit.reason),
+            Outcome::Timeout if !self.is_task() => {
+                Exit { outcome: Outcome::Cancelled.into(), run_us: 0, ..exit.clone() }
+            }
             _ => exit.clone(),
         }
     }

@@ -19,13 +19,17 @@ impl Ending {
         if self.overran_memory {
             return crashed("the VMM went past its memory limit");
         }
-        if self.signal == Some(libc::SIGSYS) || self.code == Some(FIRECRACKER_BAD_SYSCALL) {
+        if self.hit_seccomp() {
             return crashed("the VMM hit its seccomp filter");
         }
         if self.came_from_outside() {
             return Exit::because(Outcome::InfraError, format!("the host ended the VM: {self}"));
         }
         crashed(&self.to_string())
+    }
+
+    pub fn hit_seccomp(&self) -> bool {
+        self.signal == Some(libc::SIGSYS) || self.code == Some(FIRECRACKER_BAD_SYSCALL)
     }
 
     pub fn came_from_outside(&self) -> bool {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use mayfly_proto::AGENT_VSOCK_PORT;
 use mayfly_proto::types::{Isolation, Spec};
+use mayfly_proto::wire::{GUEST_MAC, TAP};
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -101,6 +102,11 @@ impl Driver for Firecracker {
             });
             api.put(&format!("drives/{name}"), drive).await?;
         }
+        api.put(
+            "network-interfaces/net",
+            json!({"iface_id": "net", "host_dev_name": TAP, "guest_mac": GUEST_MAC}),
+        )
+        .await?;
         api.put("vsock", json!({"guest_cid": 3, "uds_path": format!("/{SOCKETS}/{AGENT_SOCKET}")}))
             .await?;
         api.put("actions", json!({"action_type": "InstanceStart"})).await?;

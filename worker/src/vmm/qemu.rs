@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_proto::types::{Isolation, Spec};
+use mayfly_proto::wire::GUEST_MAC;
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -91,6 +92,7 @@ fn machine(spec: &Spec, memory: &str) -> Vec<String> {
          -drive if=none,id=template,format=raw,file={template},file.locking=off,readonly=on
          -drive if=none,id=disk,format=raw,file={disk},file.locking=off,cache=unsafe,bps={DISK_BYTES_PER_SECOND}
          -device virtio-blk-device,drive=template -device virtio-blk-device,drive=disk
+         -device virtio-net-device,netdev=tap,mac={GUEST_MAC},guest_announce=off
          -chardev socket,id=agent,path=/{SOCKETS}/{AGENT_SOCKET},server=on,wait=off
          -device virtio-serial-device,max_ports=2 -device virtserialport,chardev=agent
          -qmp unix:/{SOCKETS}/{CONTROL_SOCKET},server=on,wait=off"

@@ -1,0 +1,185 @@
+//! Moves bytes between two sockets, without copying them where it can.
+
+use std::cell::RefCell;
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read};
+use std::net::Shutdown;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use rustix::pipe::{SpliceFlags, splice};
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::{Sleep, sleep_until};
+
+use super::flow::{Direction, Flow};
+
+pub const MAX_STEP: usize = 512 << 10;
+
+thread_local! {
+    /// It is empty between steps, so a stalled connection holds no pipe, and none sees another's bytes.
+    static PIPE: RefCell<Option<(PipeReader, PipeWriter)>> = const { RefCell::new(None) };
+}
+
+/// Closing the socket, as the worker's death does, then drops what it has yet to send, and the peer
+/// sees a reset, which it can't take for a whole transfer.
+pub fn make_abrupt(socket: &TcpStream) -> io::Result<()> {
+    SockRef::from(socket).set_linger(Some(Duration::ZERO))
+}
+
+fn finish(socket: &TcpStream) -> io::Result<()> {
+    SockRef::from(socket).set_linger(None)?;
+    SockRef::from(socket).shutdown(Shutdown::Write)
+}
+
+/// A receiver that has gone ends only this direction, since its last words may be on their way.
+pub async fn to_the_end(
+    flow: &Flow,
+    direction: Direction,
+    from: &TcpStream,
+    to: &TcpStream,
+) -> io::Result<()> {
+    pass(flow, direction, from, to, u64::MAX).await?;
+    let _already_gone = finish(to);
+    Ok(())
+}
+
+/// Says whether all `count` bytes were passed on.
+pub async fn pass(
+    flow: &Flow,
+    direction: Direction,
+    from: &TcpStream,
+    to: &TcpStream,
+    mut count: u64,
+) -> io::Result<bool> {
+    while count > 0 {
+        let step = || {
+            let most = flow.step().min(count.try_into().unwrap_or(usize::MAX));
+            let (mut reader, writer) = PIPE.take().map_or_else(new_pipe, Ok)?;
+            let moved = match splice(from, None, &writer, None, most, SpliceFlags::NONBLOCK) {
+                Ok(moved) => moved,
+                Err(error) => {
+                    PIPE.set(Some((reader, writer)));
+                    return Err(error.into());
+                }
+            };
+            // From here, a failure drops the pipe with what it holds.
+            let wait = flow.spend(direction, moved)?;
+            let sent = if moved == 0 {
+                0
+            } else {
+                splice(&reader, None, to, None, moved, SpliceFlags::NONBLOCK).unwrap_or(0)
+            };
+            let mut rest = vec![0; moved - sent];
+            reader.read_exact(&mut rest)?;
+            PIPE.set(Some((reader, writer)));
+            Ok((moved, rest, wait))
+        };
+        let (moved, rest, wait) = from.async_io(Interest::READABLE, step).await?;
+        if moved == 0 || write_all(to, &rest).await.is_err() {
+            return Ok(false);
+        }
+        count -= moved as u64;
+        if let Some(until) = wait {
+            sleep_until(until).await;
+        }
+    }
+    Ok(true)
+}
+
+fn new_pipe() -> io::Result<(PipeReader, PipeWriter)> {
+    let (reader, writer) = io::pipe()?;
+    let _only_slower = rustix::pipe::fcntl_setpipe_size(&writer, MAX_STEP);
+    Ok((reader, writer))
+}
+
+pub async fn write_all(to: &TcpStream, mut data: &[u8]) -> io::Result<()> {
+    while !data.is_empty() {
+        to.writable().await?;
+        match to.try_write(data) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            written => data = &data[written?..],
+        }
+    }
+    Ok(())
+}
+
+/// Adds to `buffer` what the guest sends next, and says whether there was any.
+pub async fn read_more(flow: &Flow, guest: &TcpStream, buffer: &mut Vec<u8>) -> io::Result<bool> {
+    let read = || {
+        let mut piece = [0; 16 << 10];
+        let most = flow.step().min(piece.len());
+        let count = rustix::io::read(guest, &mut piece[..most])?;
+        buffer.extend(&piece[..count]);
+        Ok(count)
+    };
+    let count = guest.async_io(Interest::READABLE, read).await?;
+    if let Some(until) = flow.spend(Direction::Out, count)? {
+        sleep_until(until).await;
+    }
+    Ok(count > 0)
+}
+
+/// A socket for a library to use, which ends as the relay's do. The guest's is also metered.
+pub struct Socket {
+    stream: TcpStream,
+    flow: Option<Arc<Flow>>,
+    /// By direction.
+    waits: [Option<Pin<Box<Sleep>>>; 2],
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream, flow: Option<Arc<Flow>>) -> Self {
+        Self { stream, flow, waits: [None, None] }
+    }
+
+    /// Ready with the most bytes to move now.
+    fn poll_turn(&mut self, direction: Direction, context: &mut Context<'_>) -> Poll<usize> {
+        if let Some(wait) = &mut self.waits[direction as usize] {
+            ready!(wait.as_mut().poll(context));
+        }
+        Poll::Ready(self.flow.as_ref().map_or(usize::MAX, |flow| flow.step()))
+    }
+
+    fn spend(&mut self, direction: Direction, count: usize) -> io::Result<()> {
+        let wait = self.flow.as_ref().map_or(Ok(None), |flow| flow.spend(direction, count))?;
+        self.waits[direction as usize] = wait.map(|until| Box::pin(sleep_until(until)));
+        Ok(())
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let most = ready!(self.poll_turn(Direction::Out, context)).min(buffer.remaining());
+        let mut part = ReadBuf::new(buffer.initialize_unfilled_to(most));
+        ready!(Pin::new(&mut self.stream).poll_read(context, &mut part))?;
+        let count = part.filled().len();
+        Poll::Ready(self.spend(Direction::Out, count).map(|()| buffer.advance(count)))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let most = ready!(self.poll_turn(Direction::In, context)).min(data.len());
+        let count = ready!(Pin::new(&mut self.stream).poll_write(context, &data[..most]))?;
+        Poll::Ready(self.spend(Direction::In, count).map(|()| count))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(finish(&self.stream))
+    }
+}

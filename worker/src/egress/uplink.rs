@@ -1,0 +1,205 @@
+//! The worker's own side of egress, which all of its VMs share: resolving, dialling, and what is closed.
+
+use std::collections::HashSet;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io};
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared, join_all};
+use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
+use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use hickory_resolver::{TokioResolver, system_conf};
+use mayfly_proto::durable;
+use mayfly_proto::egress::{Destination, closed_range};
+use mayfly_proto::wire::Routing;
+use parking_lot::Mutex;
+use percent_encoding::percent_decode_str;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, lookup_host};
+use tokio::time::timeout;
+
+use super::relay;
+use super::tls::Tls;
+use crate::folder::Folder;
+
+const DIAL_LIMIT: Duration = Duration::from_secs(60);
+const MAX_PROXY_ANSWER: usize = 16 << 10;
+
+#[derive(Default)]
+pub struct EgressSettings {
+    /// In place of the host's.
+    pub resolver: Option<SocketAddr>,
+    pub proxy: Option<Proxy>,
+    /// The proxy is given names, and it must keep them from closed addresses itself.
+    pub proxy_resolves: bool,
+    /// In PEM, beside the system's, for checking the hosts that secrets go to.
+    pub authorities: Vec<u8>,
+}
+
+/// An HTTP proxy that takes CONNECT.
+#[derive(Clone)]
+pub struct Proxy {
+    host: String,
+    port: u16,
+    /// A header's line, or nothing.
+    credentials: String,
+}
+
+impl FromStr for Proxy {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let url = reqwest::Url::parse(text)
+            .ok()
+            .filter(|url| url.scheme() == "http" && url.path() == "/");
+        let url =
+            url.context("write a proxy as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT")?;
+        let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+        let encoded = BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&pair)));
+        Ok(Self {
+            host: url.host_str().unwrap_or_default().trim_matches(['[', ']']).into(),
+            port: url.port().unwrap_or(80),
+            credentials: if pair == ":" {
+                String::new()
+            } else {
+                format!("Proxy-Authorization: Basic {encoded}\r\n")
+            },
+        })
+    }
+}
+
+pub struct Uplink {
+    resolver: TokioResolver,
+    proxy: Option<Proxy>,
+    pub(super) proxy_resolves: bool,
+    pub(super) tls: Tls,
+    routing: Mutex<Routing>,
+    /// The addresses of the fleet's nodes, and of the proxy.
+    fleet: Mutex<Shared<BoxFuture<'static, Arc<HashSet<IpAddr>>>>>,
+    /// So that they stay closed through a restart with no scheduler.
+    fleet_file: PathBuf,
+}
+
+impl Uplink {
+    pub fn new(settings: EgressSettings, dir: &Folder) -> Result<Self> {
+        let EgressSettings { resolver, proxy, proxy_resolves, authorities } = settings;
+        ensure!(proxy.is_some() || !proxy_resolves, "--proxy-resolves needs --upstream-proxy");
+        let fleet_file = dir.join("fleet-hosts");
+        let known = fs::read_to_string(&fleet_file).unwrap_or_default();
+        Ok(Self {
+            resolver: new_resolver(resolver)?,
+            fleet: Mutex::new(addresses_of(
+                known.lines().map(Into::into).collect(),
+                proxy.as_ref(),
+            )),
+            proxy,
+            proxy_resolves,
+            tls: Tls::new(dir, &authorities)?,
+            routing: Mutex::new(Routing::open()?),
+            fleet_file,
+        })
+    }
+
+    pub fn set_fleet(&self, hosts: Vec<String>) {
+        if let Err(error) = durable::replace(&self.fleet_file, hosts.join("\n")) {
+            tracing::error!("{error:#}");
+        }
+        *self.fleet.lock() = addresses_of(hosts, self.proxy.as_ref());
+    }
+
+    pub(super) async fn destination(&self, address: Ipv4Addr, port: Option<u16>) -> Destination {
+        let fleet = self.fleet.lock().clone();
+        let is_ours = fleet.await.contains(&address.into())
+            || self.routing.lock().is_local(address).unwrap_or(true);
+        Destination {
+            address,
+            port,
+            closed: if is_ours { Some(address.into()) } else { closed_range(address.into()) },
+        }
+    }
+
+    /// Nothing, for a name that has no address.
+    pub(super) async fn resolve(&self, name: &str) -> Result<Vec<Ipv4Addr>> {
+        // The dot keeps the host's search domains out of it.
+        match self.resolver.lookup_ip(format!("{name}.")).await {
+            Ok(found) => Ok(found
+                .iter()
+                .filter_map(
+                    |address| if let IpAddr::V4(address) = address { Some(address) } else { None },
+                )
+                .collect()),
+            Err(error) if error.is_no_records_found() => Ok(Vec::new()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// With a name, the proxy resolves that, and the address only stands in for it.
+    pub(super) async fn dial(&self, to: SocketAddrV4, name: Option<&str>) -> io::Result<TcpStream> {
+        let dial = async {
+            let Some(Proxy { host, port, credentials }) = &self.proxy else {
+                return TcpStream::connect(to).await;
+            };
+            let target =
+                name.map_or_else(|| to.to_string(), |name| format!("{name}:{}", to.port()));
+            let mut stream = TcpStream::connect((host.as_str(), *port)).await?;
+            stream
+                .write_all(
+                    format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{credentials}\r\n")
+                        .as_bytes(),
+                )
+                .await?;
+            // Byte by byte, since the server's own first words may follow at once.
+            let mut answer = Vec::new();
+            while !answer.ends_with(b"\r\n\r\n") && answer.len() < MAX_PROXY_ANSWER {
+                answer.push(stream.read_u8().await?);
+            }
+            match String::from_utf8_lossy(&answer).split_whitespace().nth(1).unwrap_or_default() {
+                status if status.starts_with('2') => Ok(stream),
+                status => Err(io::Error::other(format!("the upstream proxy answered {status:.3}"))),
+            }
+        };
+        let stream = timeout(DIAL_LIMIT, dial).await??;
+        stream.set_nodelay(true)?;
+        relay::make_abrupt(&stream)?;
+        Ok(stream)
+    }
+}
+
+fn new_resolver(address: Option<SocketAddr>) -> Result<TokioResolver> {
+    let only = |address: SocketAddr| {
+        let mut server = NameServerConfig::udp_and_tcp(address.ip());
+        server.connections.iter_mut().for_each(|connection| connection.port = address.port());
+        (ResolverConfig::from_name_servers(vec![server]), Default::default())
+    };
+    // With no resolv.conf, the C library asks this host.
+    let system = || {
+        system_conf::read_system_conf().unwrap_or_else(|_| only((Ipv4Addr::LOCALHOST, 53).into()))
+    };
+    let (config, mut options) = address.map_or_else(system, only);
+    options.ip_strategy = LookupIpStrategy::Ipv4Only;
+    Ok(TokioResolver::builder_with_config(config, TokioRuntimeProvider::default())
+        .with_options(options)
+        .build()?)
+}
+
+/// Looked up when they are first needed, as the worker itself would look them up.
+fn addresses_of(
+    mut hosts: Vec<String>,
+    proxy: Option<&Proxy>,
+) -> Shared<BoxFuture<'static, Arc<HashSet<IpAddr>>>> {
+    hosts.extend(proxy.map(|proxy| proxy.host.clone()));
+    let find = async |host: String| {
+        let found = lookup_host((host.trim_matches(['[', ']']), 0)).await.map(Vec::from_iter);
+        found
+            .inspect_err(|error| tracing::warn!("can't close {host:?} to VMs: {error}"))
+            .unwrap_or_default()
+    };
+    let all = join_all(hosts.into_iter().map(find));
+    all.map(|found| Arc::new(found.iter().flatten().map(SocketAddr::ip).collect())).boxed().shared()
+}

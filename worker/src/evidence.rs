@@ -1,0 +1,100 @@
+//! What the worker keeps of quarantined VMs: one tar archive each, as `TENANT/ID.tar`.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Seek};
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use mayfly_proto::durable;
+use mayfly_proto::fleet::EvidenceOf;
+use mayfly_proto::id::{SandboxId, TenantName};
+use mayfly_proto::types::Evidence;
+
+use crate::folder::Folder;
+use crate::host;
+use crate::jail::Frozen;
+
+/// So that a batch whose every task trips a wire can't fill the disk.
+const MAX_AUTOMATIC_PER_TENANT: usize = 16;
+
+pub struct Locker(Folder);
+
+pub struct Scene {
+    pub of: EvidenceOf,
+    pub about: serde_json::Value,
+    /// Missing if the VMM has died.
+    pub vmm: Option<Frozen>,
+    pub disk: File,
+    pub is_automatic: bool,
+}
+
+impl Locker {
+    pub fn new(folder: Folder) -> Self {
+        Self(folder)
+    }
+
+    fn path(&self, EvidenceOf { tenant, id }: &EvidenceOf) -> Result<PathBuf> {
+        let file = format!("{}.tar", id.parse::<SandboxId>()?);
+        // An assignment from before the schedulers were upgraded names no tenant.
+        let untold = self.0.join("_").join(&file);
+        Ok(if tenant.is_empty() || untold.exists() {
+            untold
+        } else {
+            self.0.join(tenant.parse::<TenantName>()?.as_str()).join(file)
+        })
+    }
+
+    pub fn keep(
+        &self,
+        Scene { of, about, vmm, mut disk, is_automatic }: Scene,
+    ) -> Result<Evidence> {
+        let path = self.path(&of)?;
+        let home = path.with_file_name("");
+        let folder = durable::make_private_folder(&home)?;
+        // One at a time, so that the checks of room hold.
+        folder.lock()?;
+        ensure!(!host::is_short_of_disk(&home), "the worker's disk is nearly full");
+        let draft = path.with_file_name("draft");
+        let _left_by_a_crash = fs::remove_file(&draft);
+        ensure!(
+            !is_automatic || fs::read_dir(&home)?.count() < MAX_AUTOMATIC_PER_TENANT,
+            "the worker already keeps {MAX_AUTOMATIC_PER_TENANT} of the tenant's VMs"
+        );
+        let mut write = || {
+            let mut archive = tar::Builder::new(
+                File::options().read(true).write(true).create_new(true).open(&draft)?,
+            );
+            let (about, mut header) = (serde_json::to_vec_pretty(&about)?, tar::Header::new_gnu());
+            header.set_size(about.len() as u64);
+            header.set_mode(0o600);
+            header.set_mtime(mayfly_proto::unix_time().as_secs());
+            archive.append_data(&mut header, "about.json", about.as_slice())?;
+            if let Some(vmm) = &vmm {
+                let mut memory = tempfile::tempfile_in(&home)?;
+                vmm.write_memory(&memory)?;
+                memory.rewind()?;
+                archive.append_file("memory", &mut memory)?;
+            }
+            archive.append_file("disk", &mut disk)?;
+            let mut file = archive.into_inner()?;
+            file.sync_all()?;
+            file.rewind()?;
+            let mut hasher = blake3::Hasher::new();
+            hasher.update_reader(file)?;
+            fs::rename(&draft, &path)?;
+            folder.sync_all()?;
+            Ok(Evidence { bytes: hasher.count(), digest: hasher.finalize().to_hex().to_string() })
+        };
+        write().inspect_err(|_| drop(fs::remove_file(&draft)))
+    }
+
+    pub fn open(&self, of: &EvidenceOf) -> Result<File> {
+        Ok(File::open(self.path(of)?)?)
+    }
+
+    pub fn delete(&self, of: &EvidenceOf) -> Result<()> {
+        Ok(fs::remove_file(self.path(of)?).or_else(|error: io::Error| {
+            if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) }
+        })?)
+    }
+}
