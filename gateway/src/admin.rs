@@ -2,30 +2,49 @@
 
 use mayfly_proto::fleet::Token;
 use mayfly_proto::id::{self, NodeName, TenantName};
-use mayfly_proto::limits::{Invalid, JOIN_TOKEN_MS, MAX_NAME_BYTES, require};
+use mayfly_proto::limits::{Invalid, JOIN_TOKEN_MS, MAX_NAME_BYTES, MAX_REASON_BYTES, require};
 use mayfly_proto::public::change::Change as Kind;
 use mayfly_proto::public::{Change, JoinTokenRequest, Privilege, Scope, Tenant};
-use mayfly_proto::unix_ms;
+use mayfly_proto::types::{Reaction, Reactions};
+use mayfly_proto::{egress, unix_ms};
 use mayfly_scheduler::format::JoinToken;
 use mayfly_scheduler::format::command::Op;
+use prost::Message;
 use tonic::Status;
 
 use crate::Gateway;
 use crate::auth::Caller;
+use crate::quarantine::check_reason;
 
-const MAX_REASON_BYTES: usize = 1024;
 const MAX_WEIGHT: u32 = 10_000;
+/// Even a change that is refused goes into the audit log.
+const MAX_CHANGE_BYTES: usize = 128 << 10;
 
-fn check(change: &Change) -> Result<(), Invalid> {
-    match &change.change {
+fn resolve(change: &mut Change) -> Result<(), Invalid> {
+    require(change.encoded_len() <= MAX_CHANGE_BYTES, || {
+        format!("a change has at most {MAX_CHANGE_BYTES} bytes")
+    })?;
+    match &mut change.change {
         Some(Kind::SetTenant(tenant)) => {
             tenant.name.parse::<TenantName>()?;
+            let Reactions { low, medium, high } = tenant.reactions.unwrap_or_default();
+            let mut reactions = [low, medium, high].into_iter().flatten();
+            require(reactions.all(|reaction| Reaction::try_from(reaction).is_ok()), || {
+                "a reaction is `record`, `kill` or `quarantine`".into()
+            })?;
             require(tenant.weight <= MAX_WEIGHT, || format!("a weight is from 1 to {MAX_WEIGHT}"))
         }
         Some(Kind::SetGrant(change)) => {
-            let grant = change.grant.clone().unwrap_or_default();
+            let grant = change.grant.get_or_insert_default();
             require(Privilege::try_from(grant.privilege).is_ok(), || {
                 "there is no such privilege".into()
+            })?;
+            require(grant.allow.is_empty() || grant.privilege() == Privilege::Egress, || {
+                "only an `egress` grant has rules".into()
+            })?;
+            grant.allow = egress::canonical(&grant.allow)?;
+            require(grant.controls.len() <= MAX_REASON_BYTES, || {
+                format!("a grant's controls have at most {MAX_REASON_BYTES} bytes")
             })?;
             let is_explained =
                 !grant.reason.trim().is_empty() && grant.reason.len() <= MAX_REASON_BYTES;
@@ -39,28 +58,36 @@ fn check(change: &Change) -> Result<(), Invalid> {
             require(is_digest && Scope::try_from(key.scope).is_ok(), || {
                 "a key needs a BLAKE3 digest and a scope".into()
             })?;
+            require(key.owner.len() <= MAX_NAME_BYTES, || {
+                format!("a key's owner has at most {MAX_NAME_BYTES} bytes")
+            })?;
             require(key.label.len() <= MAX_NAME_BYTES, || {
                 format!("a key's label has at most {MAX_NAME_BYTES} bytes")
             })
         }
         Some(Kind::RemoveNode(name) | Kind::Evict(name)) => name.parse::<NodeName>().map(drop),
+        Some(Kind::QuarantineNode(node)) => {
+            node.id.parse::<NodeName>()?;
+            check_reason(&node.reason)
+        }
         Some(Kind::RevokeKey(_) | Kind::Cordon(_)) | None => Ok(()),
     }
 }
 
 impl Gateway {
-    pub async fn administer(&self, caller: &Caller, change: Change) -> Result<(), Status> {
-        check(&change)?;
+    pub async fn administer(&self, caller: &Caller, mut change: Change) -> Result<(), Status> {
+        resolve(&mut change)?;
+        if let Some(Kind::RemoveNode(name)) = &change.change
+            && self.scheduler.state().records.schedulers.contains_key(name)
+        {
+            let _a_node_must_be_removable_regardless = self.scheduler.spread_keys().await;
+        }
         self.scheduler.propose(&caller.key, Op::Administer(change)).await.map(drop)
     }
 
     pub fn list_tenants(&self, caller: &Caller) -> Vec<Tenant> {
         let state = self.scheduler.state();
-        let visible = state
-            .records
-            .tenants
-            .keys()
-            .filter(|&name| caller.scope == Scope::Admin || *name == caller.tenant);
+        let visible = state.records.tenants.keys().filter(|name| caller.reaches(name));
         visible.map(|name| state.tenant_view(name)).collect()
     }
 

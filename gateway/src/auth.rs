@@ -18,6 +18,12 @@ pub struct Caller {
     pub scope: Scope,
 }
 
+impl Caller {
+    pub fn reaches(&self, tenant: &str) -> bool {
+        self.scope == Scope::Admin || self.tenant == tenant
+    }
+}
+
 fn presented_digest(metadata: &MetadataMap) -> Result<String, Status> {
     let header = metadata.get("authorization").and_then(|header| header.to_str().ok());
     let key =

@@ -7,11 +7,13 @@ use mayfly_proto::limits::{
     BATCH_TASKS, Invalid, MAX_BATCH_SHAPES, MAX_TASK_ID_BYTES, MAX_TASKS_PER_REQUEST, require,
 };
 use mayfly_proto::public::{
-    AddTasksRequest, Batch, BatchResultsRequest, BatchTask, CreateBatchRequest, ResultPage,
+    AddTasksRequest, AuditTask, Batch, BatchResultsRequest, BatchTask, CreateBatchRequest,
+    ResultPage,
 };
 use mayfly_proto::unix_ms;
 use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::format::{self, AddTasks, Run, Stop};
+use mayfly_scheduler::state::describe_queued;
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio::time::{Duration, timeout};
@@ -66,10 +68,7 @@ impl Gateway {
         for (shape, index) in shapes.into_iter().zip(0u32..) {
             let runnable = async {
                 let shape = shape.resolved()?;
-                self.scheduler
-                    .check(|state| state.check_runnable(&caller.tenant, &shape, unix_ms()))
-                    .await
-                    .map(|()| shape)
+                self.scheduler.check_runnable(&caller.tenant, &shape).await.map(|()| shape)
             };
             batch.shapes.push(runnable.await.map_err(|mut refusal: Status| {
                 refusal.metadata_mut().insert("shape", index.into());
@@ -95,7 +94,8 @@ impl Gateway {
             format!("a request adds at most {MAX_TASKS_PER_REQUEST} tasks")
         })?;
         let (mut run, mut encoded, mut blobs) = (Run::default(), Vec::new(), BTreeSet::new());
-        for BatchTask { id, shape, command, inputs } in tasks {
+        let mut described = Vec::with_capacity(tasks.len());
+        for (BatchTask { id, shape, command, inputs }, place) in tasks.into_iter().zip(0..) {
             require(id.len() <= MAX_TASK_ID_BYTES, || {
                 format!("a task's id has at most {MAX_TASK_ID_BYTES} bytes")
             })?;
@@ -107,6 +107,9 @@ impl Gateway {
             run.ids += &id;
             run.id_ends.push(u32::try_from(run.ids.len()).expect("the limits above keep it small"));
             run.shapes.push(shape);
+            let (index, running) =
+                (first.checked_add(place), AuditTask::running(&command, Some(&inputs)));
+            described.push((shape, AuditTask { index, name: id, ..running }));
             let task =
                 BatchTask { command: Some(command), inputs: Some(inputs), ..BatchTask::default() };
             task.encode_length_delimited(&mut encoded).expect("a vector grows");
@@ -117,6 +120,7 @@ impl Gateway {
             run: Some(run),
             tasks: encoded.into(),
             blobs: Vec::from_iter(blobs),
+            queued: describe_queued(described),
         };
         self.change_batch(caller, &id, Op::AddTasks(add)).await
     }

@@ -2,8 +2,11 @@
 //! can carry on at any other replica.
 
 mod admin;
+mod audit;
 mod auth;
 mod batches;
+mod egress;
+mod quarantine;
 mod run;
 mod service;
 mod singles;

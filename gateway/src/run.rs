@@ -32,8 +32,8 @@ use crate::singles::{Stage, has_ended};
 use crate::workers::Target;
 
 /// How long a new command waits for a worker that does not answer, which may be restarting.
-const EXEC_PATIENCE: Duration = Duration::from_secs(5);
-const REDIAL_PAUSE: Duration = Duration::from_millis(100);
+pub const EXEC_PATIENCE: Duration = Duration::from_secs(5);
+pub const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 const RELEASE_PATIENCE: Duration = Duration::from_secs(30);
 
 type Events = mpsc::Sender<Result<Event, Status>>;
@@ -250,6 +250,7 @@ impl Conversation {
             command_id: self.command.command_id.clone(),
             command: self.new_command.clone(),
             from: Some(self.delivered.into()),
+            key: self.caller.key.clone(),
         };
         let closings = self.uplink.closings.iter().cloned().map(attach_frame::Frame::Input);
         for frame in [attach_frame::Frame::Open(open)].into_iter().chain(closings) {

@@ -31,6 +31,9 @@ impl Mayfly for Gateway {
     type SubmitTasksStream = BoxStream<'static, Result<Submitted, Status>>;
     type GetBlobStream = Pieces;
     type BackupStream = Pieces;
+    type ReadEvidenceStream = Pieces;
+    type ReadAuditStream = BoxStream<'static, Result<AuditPage, Status>>;
+    type ExportAuditStream = BoxStream<'static, Result<AuditExport, Status>>;
 
     async fn run(&self, request: Request<Streaming<RunFrame>>) -> Answer<Self::RunStream> {
         let caller = self.writer(request.metadata(), Scope::Run).await?;
@@ -55,6 +58,53 @@ impl Mayfly for Gateway {
     async fn list_sandboxes(&self, request: Request<Empty>) -> Answer<SandboxList> {
         let caller = self.reader(request.metadata(), Scope::Read).await?;
         Ok(Response::new(SandboxList { sandboxes: self.list_sandboxes(&caller) }))
+    }
+
+    async fn set_egress(&self, request: Request<SetEgressRequest>) -> Answer<Sandbox> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.set_egress(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn quarantine_sandbox(&self, request: Request<QuarantineRequest>) -> Answer<Sandbox> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.quarantine_sandbox(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn read_evidence(&self, request: Request<SandboxRequest>) -> Answer<Pieces> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.read_evidence(caller, &request.get_ref().id).await.map(Response::new)
+    }
+
+    async fn delete_evidence(&self, request: Request<SandboxRequest>) -> Answer<Empty> {
+        let caller = self.reader(request.metadata(), Scope::Admin).await?;
+        self.delete_evidence(&caller, &request.get_ref().id).await.map(done)
+    }
+
+    async fn set_secret(&self, request: Request<SetSecretRequest>) -> Answer<Empty> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.set_secret(&caller, request.into_inner()).await.map(done)
+    }
+
+    async fn delete_secret(&self, request: Request<SecretRequest>) -> Answer<Empty> {
+        let caller = self.writer(request.metadata(), Scope::Run).await?;
+        self.delete_secret(&caller, request.into_inner()).await.map(done)
+    }
+
+    async fn get_token_keys(&self, request: Request<Empty>) -> Answer<TokenKeys> {
+        self.reader(request.metadata(), Scope::Read).await?;
+        Ok(Response::new(TokenKeys { jwks: self.scheduler.token_keys() }))
+    }
+
+    async fn read_audit(&self, request: Request<AuditQuery>) -> Answer<Self::ReadAuditStream> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        self.read_audit(caller, request.into_inner()).map(Response::new)
+    }
+
+    async fn export_audit(&self, request: Request<AuditCursor>) -> Answer<Self::ExportAuditStream> {
+        let caller = self.reader(request.metadata(), Scope::Admin).await?;
+        self.note(&caller, "export-audit", "", "").await?;
+        let blocks = self.scheduler.export_audit(request.get_ref().block);
+        Ok(Response::new(self.while_allowed(caller, blocks)))
     }
 
     async fn submit_task(&self, request: Request<SubmitTaskRequest>) -> Answer<SandboxRequest> {
@@ -180,6 +230,7 @@ impl Mayfly for Gateway {
 
     async fn backup(&self, request: Request<Empty>) -> Answer<Pieces> {
         let caller = self.reader(request.metadata(), Scope::Admin).await?;
+        self.note(&caller, "backup", "", "").await?;
         let pieces = ReceiverStream::new(self.scheduler.backup().await?);
         Ok(Response::new(self.while_allowed(
             caller,

@@ -7,10 +7,10 @@ use mayfly_proto::public::{
     CreateSandboxRequest, NewTask, Sandbox, SandboxState, SubmitTaskRequest, TaskResult,
 };
 use mayfly_proto::types::{CommandRef, Exit, Inputs, Outcome};
-use mayfly_proto::unix_ms;
 use mayfly_scheduler::Found;
 use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::format::{Finished, Single, Stop};
+use mayfly_scheduler::state::State;
 use tonic::{Code, Status};
 
 use crate::auth::Caller;
@@ -37,10 +37,7 @@ impl Gateway {
         single.spec = Some(single.spec.unwrap_or_default().resolved()?);
         single.tenant.clone_from(&caller.tenant);
         single.fingerprint = fingerprint(&single);
-        let runnable = self
-            .scheduler
-            .check(|state| state.check_runnable(&caller.tenant, single.spec(), unix_ms()))
-            .await;
+        let runnable = self.scheduler.check_runnable(&caller.tenant, single.spec()).await;
         // A request that was admitted once is not refused when it is repeated.
         if runnable.is_err() && self.scheduler.find(&caller.tenant, &id, |_, _| ()).await.is_err() {
             runnable?;
@@ -97,6 +94,11 @@ impl Gateway {
         })
     }
 
+    pub async fn look_at(&self, caller: &Caller, id: &str) -> Result<Found<Sandbox>, Status> {
+        let view = |state: &State, _: &Single| state.sandbox_view(id).expect("it is live");
+        self.scheduler.find(&caller.tenant, id, view).await
+    }
+
     /// Waits until the single is in a state that `is_awaited` accepts, or has ended.
     async fn await_state(
         &self,
@@ -107,18 +109,14 @@ impl Gateway {
         let mut watch = self.scheduler.watch(id);
         loop {
             self.still_allowed(caller)?;
-            match self
-                .scheduler
-                .find(&caller.tenant, id, |state, single| state.sandbox_view(id, single))
-                .await?
-            {
+            match self.look_at(caller, id).await? {
                 Found::Live(sandbox) if !is_awaited(sandbox.state()) => watch.changed().await?,
                 found => return Ok(found),
             }
         }
     }
 
-    async fn await_end(&self, caller: &Caller, id: &str) -> Result<Finished, Status> {
+    pub async fn await_end(&self, caller: &Caller, id: &str) -> Result<Finished, Status> {
         match self.await_state(caller, id, |_| false).await? {
             Found::Finished(finished) => Ok(*finished),
             Found::Live(_) => unreachable!("no live state is awaited"),
@@ -167,7 +165,7 @@ impl Gateway {
 
     pub async fn kill_sandbox(&self, caller: &Caller, id: &str) -> Result<Sandbox, Status> {
         self.stop(caller, id, "the sandbox was killed").await?;
-        self.await_end(caller, id).await.map(Into::into)
+        Ok(self.with_evidence(self.await_end(caller, id).await?.into()))
     }
 
     pub async fn cancel(
@@ -182,6 +180,7 @@ impl Gateway {
         let open = AttachOpen {
             attempt: Some(target.attempt.clone()),
             command_id,
+            key: caller.key.clone(),
             ..AttachOpen::default()
         };
         match self.worker(&target)?.cancel(open).await {
@@ -198,8 +197,9 @@ impl Gateway {
     pub fn list_sandboxes(&self, caller: &Caller) -> Vec<Sandbox> {
         let state = self.scheduler.state();
         let own = state.records.singles.iter().filter(|(_, single)| single.tenant == caller.tenant);
+        let kept = state.records.evidence.values().filter(|kept| caller.reaches(&kept.tenant));
         let mut sandboxes: Vec<_> =
-            own.map(|(id, single)| state.sandbox_view(id, single)).collect();
+            own.filter_map(|(id, _)| state.sandbox_view(id)).chain(kept.cloned()).collect();
         drop(state);
         sandboxes.sort_by_key(|sandbox| sandbox.created_unix_ms);
         sandboxes

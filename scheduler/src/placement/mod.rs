@@ -64,6 +64,8 @@ struct Bidder<'a> {
     /// The kinds of VM that found no room. The first is reserved for, once its charge is due.
     missed: Vec<&'a Spec>,
     has_reserved: bool,
+    /// The last spec that met no objection. Checking egress is too slow to repeat for a whole batch.
+    cleared: Option<&'a Spec>,
     lanes: Vec<Lane<'a>>,
     heads: BinaryHeap<Reverse<(Rank, usize)>>,
 }
@@ -113,7 +115,7 @@ pub fn plan(
             JobId::Batched(number, index) => Some((&state.records.batches[number], *index)),
             JobId::Single(_) => None,
         };
-        if let Some(reason) = bidder.tenant.objection(spec, unix_ms) {
+        if let Some(reason) = bidder.objection(spec, unix_ms) {
             plan.cancellations.push(match (id, batched) {
                 (JobId::Single(id), _) => Op::Stop(Stop { id, reason }),
                 (_, batch) => Op::CancelBatch(Stop {
@@ -201,11 +203,21 @@ impl<'a> Bidder<'a> {
             used: account.used,
             missed: Vec::new(),
             has_reserved: false,
+            cleared: None,
             lanes: lanes.into_iter().map(Iterator::peekable).collect(),
             heads: BinaryHeap::new(),
         };
         (0..bidder.lanes.len()).for_each(|lane| bidder.show_head(lane));
         Some(bidder)
+    }
+
+    fn objection(&mut self, spec: &'a Spec, unix_ms: u64) -> Option<String> {
+        if self.cleared.is_some_and(|cleared| std::ptr::eq(cleared, spec)) {
+            return None;
+        }
+        let objection = self.tenant.objection(spec, unix_ms);
+        self.cleared = objection.is_none().then_some(spec);
+        objection
     }
 
     fn show_head(&mut self, lane: usize) {

@@ -4,12 +4,13 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 
 use mayfly_proto::fleet::assignment::Work;
-use mayfly_proto::fleet::{Assignment, Attempt, Ended, Stop};
+use mayfly_proto::fleet::{Assignment, Attempt, Ended, Police, Stop};
 use mayfly_proto::public::BatchTask;
 use mayfly_proto::types::{Exit, Outcome};
 
 use super::Io;
-use super::leader::{DECISION_PATIENCE, Leader, Session};
+use super::leader::{DECISION_PATIENCE, Leader};
+use super::post::Session;
 use crate::format::command::Op;
 use crate::format::{Batch, Hear};
 use crate::frame;
@@ -69,7 +70,8 @@ impl Leader {
                 }
                 Order::Dismiss => {
                     // A session that began after the loss was proposed has a greeting on its way.
-                    let is_gone = !state.records.workers.contains_key(&worker);
+                    let is_gone =
+                        state.records.workers.get(&worker).is_none_or(|worker| worker.quarantined);
                     let post = self.posts.get_mut(worker as usize);
                     drop(post.and_then(|post| {
                         post.session.take_if(|open| is_gone || open.greeting.is_none())
@@ -89,6 +91,10 @@ impl Leader {
                 }
                 Order::Stop(id) => {
                     self.stop(worker, &id, state);
+                    urgent.insert(worker);
+                }
+                Order::Police(id) => {
+                    self.police(worker, &id, state);
                     urgent.insert(worker);
                 }
             }
@@ -133,8 +139,13 @@ impl Leader {
                     spec: Some(job.spec.clone()),
                     work: Some(work),
                     inputs,
+                    policy: state.records.policy(&job),
+                    tenant: job.tenant.into(),
                 };
                 session.unsent.assign.push(assignment);
+                if job.spec.egress.is_some() {
+                    self.add_hosts(worker, state);
+                }
             }
             // The worker does not have it and will not be sent it, which is as good as declining.
             _ => self.ops.push_back(Op::Hear(Hear {
@@ -149,10 +160,30 @@ impl Leader {
         let job = state.records.placed(id).filter(|job| job.latest.worker == worker);
         if let Some((job, session)) = job.zip(self.session(worker)) {
             let attempt = Some(state.records.attempt(id, job.latest));
-            session
-                .unsent
-                .stop
-                .extend(job.latest.stop.clone().map(|reason| Stop { attempt, reason }));
+            let stop = |reason| Stop { attempt, reason, quarantine: job.latest.quarantine };
+            session.unsent.stop.extend(job.latest.stop.clone().map(stop));
+        }
+    }
+
+    fn police(&mut self, worker: u32, id: &JobId, state: &State) {
+        let job = state.records.placed(id).filter(|job| job.latest.worker == worker);
+        if let Some((job, session)) = job.zip(self.session(worker)) {
+            session.unsent.police.push(Police {
+                attempt: Some(state.records.attempt(id, job.latest)),
+                policy: Some(state.records.policy(&job).unwrap_or_default()),
+            });
+            if job.spec.egress.is_some() {
+                self.add_hosts(worker, state);
+            }
+        }
+    }
+
+    /// Most workers never need the list, which is as long as the fleet.
+    fn add_hosts(&mut self, worker: u32, state: &State) {
+        let session = self.posts[worker as usize].session.as_mut();
+        if let Some(session) = session.filter(|session| !session.has_hosts) {
+            session.has_hosts = true;
+            session.unsent.hosts = Some(self.hosts.get_or_insert_with(|| state.hosts()).clone());
         }
     }
 
@@ -179,6 +210,7 @@ impl Leader {
         for id in state.index.loads.get(worker as usize).iter().flat_map(|load| &load.jobs) {
             if held.contains(id) {
                 self.stop(worker, id, state);
+                self.police(worker, id, state);
             } else if doubtful {
                 unaccounted.extend(
                     state.records.placed(id).map(|job| lost(state.records.attempt(id, job.latest))),

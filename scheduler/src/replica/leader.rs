@@ -2,22 +2,22 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use mayfly_proto::fleet::{Attempt, Orders, Pools, Report};
+use mayfly_proto::fleet::{Attempt, Hosts, Orders, Pools, Report};
 use mayfly_proto::tls::Caller;
-use mayfly_proto::types::{Outcome, Pool};
+use mayfly_proto::types::Outcome;
 use prost::Message;
 use tokio::sync::mpsc;
 use tonic::Status;
 
 use super::dispatch::Runs;
+use super::post::{Post, Session};
 use super::{Clock, Io, MAX_INBOX, TICK_US, Tuning};
 use crate::format::command::Op;
-use crate::format::{Command, Decide, Entry, Greet, Hear, Sweep, Time};
+use crate::format::{self, Command, Decide, Entry, Greet, Hear, Sweep, Time};
 use crate::placement::{self, Offer, Turns};
 use crate::state::State;
 
 const ENTRY_BYTES: usize = 2 << 20;
-const ORDERS_BYTES: usize = 8 << 20;
 /// How long work waits when no worker could run it, in case one that can is about to join.
 const STUCK_US: u64 = 3_600_000_000;
 /// In ticks, like the rest. A `forget` waits for an assignment to ride with.
@@ -29,24 +29,6 @@ pub(super) const DECISION_PATIENCE: u64 = 200;
 /// not use up the attempts of a whole queue.
 const FIRST_REST: u64 = 8;
 const LONGEST_REST: u64 = 1200;
-
-pub(super) struct Session {
-    pub id: u64,
-    pub sender: mpsc::Sender<Orders>,
-    /// What the worker held when it connected. Until that is reconciled, it gets no orders.
-    pub greeting: Option<Vec<Attempt>>,
-    pub unsent: Orders,
-    pools: Vec<Pool>,
-    rest: u64,
-    rests_until: u64,
-}
-
-#[derive(Default)]
-pub(super) struct Post {
-    pub session: Option<Session>,
-    /// `None` once the worker's loss has been proposed.
-    heard_at: Option<u64>,
-}
 
 pub struct Leader {
     tuning: Tuning,
@@ -60,6 +42,8 @@ pub struct Leader {
     pub(super) ops: VecDeque<Op>,
     pub(super) undecided: VecDeque<(u64, Attempt)>,
     pub(super) runs: Runs,
+    /// `None` until a worker has needed them.
+    pub(super) hosts: Option<Hosts>,
     /// Something has changed that may let a waiting job start.
     pub(super) replan: bool,
     turns: Turns,
@@ -74,6 +58,7 @@ impl Leader {
             let number = single.latest.as_ref().map_or(0, |latest| latest.number);
             (DECISION_PATIENCE, Attempt { sandbox_id: id.clone(), number })
         });
+        let upgrade = (!state.is_upgraded()).then_some(Op::Upgrade(format::VERSION));
         Self {
             tuning: tuning.clone(),
             uptime_offset_us: state.time().uptime_us.wrapping_sub(clock.monotonic_us),
@@ -85,9 +70,10 @@ impl Leader {
                 .iter()
                 .map(|_| Post { session: None, heard_at: Some(0) })
                 .collect(),
-            ops: VecDeque::new(),
+            ops: upgrade.into_iter().collect(),
             undecided: undecided.collect(),
             runs: Runs::default(),
+            hosts: None,
             replan: true,
             turns: Turns::default(),
         }
@@ -107,16 +93,7 @@ impl Leader {
         self.last_session += 1;
         let id = self.last_session;
         self.posts.resize_with(self.posts.len().max(number as usize + 1), Post::default);
-        let (greeting, unsent) = (Some(hello.held), Orders::default());
-        self.posts[number as usize].session = Some(Session {
-            id,
-            sender,
-            greeting,
-            unsent,
-            pools: Vec::new(),
-            rest: 0,
-            rests_until: 0,
-        });
+        self.posts[number as usize].session = Some(Session::new(id, sender, Some(hello.held)));
         // Even when nothing has changed: reports of the last session may still be on their way to
         // the log, and what the worker holds can be judged only after them.
         let (worker, info, incarnation) = (caller.name.to_string(), hello.info, hello.incarnation);
@@ -179,11 +156,11 @@ impl Leader {
     pub(super) fn tick(&mut self, state: &State) {
         self.ticks += 1;
         let now = self.ticks;
-        if now.is_multiple_of(
-            (self.tuning.retention_us / TICK_US / 4).clamp(1, LONGEST_SWEEP_INTERVAL),
-        ) {
-            self.ops.push_back(Op::Sweep(Sweep { retention_us: self.tuning.retention_us }));
-            self.ops.extend(state.give_up_on_stuck(self.tuning.retention_us.min(STUCK_US)));
+        let Tuning { retention_us, audit_retention_us, .. } = self.tuning;
+        let shortest_us = retention_us.min(audit_retention_us);
+        if now.is_multiple_of((shortest_us / TICK_US / 4).clamp(1, LONGEST_SWEEP_INTERVAL)) {
+            self.ops.push_back(Op::Sweep(Sweep { retention_us, audit_retention_us }));
+            self.ops.extend(state.give_up_on_stuck(retention_us.min(STUCK_US)));
         }
         while let Some((_, attempt)) = self.undecided.pop_front_if(|(due, _)| *due <= now) {
             self.ops.push_back(Op::Decide(Decide { attempt: Some(attempt), retry: false }));
@@ -266,6 +243,19 @@ impl Leader {
         pools.collect()
     }
 
+    pub(super) fn send_hosts(&mut self, state: &State) {
+        let Some(known) = &mut self.hosts else { return };
+        if std::mem::replace(known, state.hosts()) == *known {
+            return;
+        }
+        for post in &mut self.posts {
+            if let Some(session) = post.session.as_mut().filter(|session| session.has_hosts) {
+                session.unsent.hosts = Some(known.clone());
+                post.flush();
+            }
+        }
+    }
+
     pub(super) fn send_roster(&mut self, state: &State) {
         for post in &mut self.posts {
             if let Some(session) = &mut post.session {
@@ -273,31 +263,6 @@ impl Leader {
             }
             post.flush();
         }
-    }
-}
-
-impl Post {
-    /// A worker that does not keep up loses its session, and is reconciled in the next.
-    pub fn flush(&mut self) {
-        self.session.take_if(|session| {
-            while session.unsent != Orders::default() {
-                let mut orders = std::mem::take(&mut session.unsent);
-                let mut bytes = 0;
-                let overflow = orders.assign.iter().position(|assignment| {
-                    bytes += assignment.encoded_len();
-                    bytes > ORDERS_BYTES
-                });
-                // A stop must not overtake the assignment that it is for.
-                if let Some(overflow) = overflow {
-                    session.unsent.assign = orders.assign.split_off(overflow.max(1));
-                    session.unsent.stop = std::mem::take(&mut orders.stop);
-                }
-                if session.sender.try_send(orders).is_err() {
-                    return true;
-                }
-            }
-            false
-        });
     }
 }
 
@@ -331,39 +296,9 @@ fn offers<'a>(posts: &'a mut [Post], state: &'a State, now: u64) -> Vec<Offer<'a
 
 #[cfg(test)]
 mod tests {
-    use mayfly_proto::fleet::assignment::Work;
-    use mayfly_proto::fleet::{Assignment, Ended, Stop};
-    use mayfly_proto::limits::MAX_COMMAND_BYTES;
-    use mayfly_proto::types;
+    use mayfly_proto::fleet::Ended;
 
     use super::*;
-
-    #[test]
-    fn large_orders_are_split_and_a_stop_stays_behind_its_assignment() {
-        let work = Some(Work::Task(types::Command {
-            cwd: "x".repeat(MAX_COMMAND_BYTES),
-            ..Default::default()
-        }));
-        let unsent = Orders {
-            assign: vec![Assignment { work, ..Assignment::default() }; 10],
-            stop: vec![Stop::default()],
-            ..Orders::default()
-        };
-        let (sender, mut receiver) = mpsc::channel(8);
-        let session = Session {
-            id: 0,
-            sender,
-            greeting: None,
-            unsent,
-            pools: Vec::new(),
-            rest: 0,
-            rests_until: 0,
-        };
-        Post { session: Some(session), heard_at: None }.flush();
-        let sent = std::iter::from_fn(|| receiver.try_recv().ok())
-            .map(|orders| (orders.assign.len(), orders.stop.len()));
-        assert_eq!(Vec::from_iter(sent), [(3, 0), (3, 0), (3, 0), (1, 1)]);
-    }
 
     #[test]
     fn a_report_that_is_not_committed_makes_the_worker_forget_nothing() {
@@ -371,19 +306,12 @@ mod tests {
             election_ticks: 1..2,
             worker_grace_ticks: 1,
             retention_us: 1,
+            audit_retention_us: 1,
             checkpoint_bytes: 1,
         };
         let (state, (sender, _receiver)) = (State::default(), mpsc::channel(8));
         let mut leader = Leader::new(&state, &tuning, Clock::default());
-        let session = Session {
-            id: 1,
-            sender,
-            greeting: None,
-            unsent: Orders::default(),
-            pools: Vec::new(),
-            rest: 0,
-            rests_until: 0,
-        };
+        let session = Session::new(1, sender, None);
         leader.posts.push(Post { session: Some(session), heard_at: None });
         let ended = vec![Ended {
             attempt: Some(Attempt { sandbox_id: "newer".into(), number: 1 }),

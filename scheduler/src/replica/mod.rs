@@ -13,6 +13,7 @@ mod dispatch;
 mod leader;
 mod log;
 mod members;
+mod post;
 mod requests;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -110,6 +111,7 @@ pub struct Tuning {
     /// How long a worker may be silent before its work is given up.
     pub worker_grace_ticks: u64,
     pub retention_us: u64,
+    pub audit_retention_us: u64,
     /// How much of the log is applied between checkpoints.
     pub checkpoint_bytes: usize,
 }
@@ -399,6 +401,9 @@ impl<I: Io> Replica<I> {
             }
             drop(state);
             if let Some(leader) = &mut self.leader {
+                if effects.hosts_changed {
+                    leader.send_hosts(&self.state.read());
+                }
                 leader.give_orders(effects.orders, &self.state.read(), &self.io);
             }
             effects.replies.into_iter().for_each(|(origin, sequence, reply)| {
@@ -418,6 +423,7 @@ impl<I: Io> Replica<I> {
     fn announce_roster(&mut self) {
         self.io.announce(Notice::RosterChanged);
         self.lead(Leader::send_roster);
+        self.lead(Leader::send_hosts);
     }
 
     /// The state as it is now.

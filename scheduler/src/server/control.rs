@@ -7,38 +7,23 @@ use futures_util::{StreamExt, TryStreamExt};
 use mayfly_proto::fleet::control_server::Control;
 use mayfly_proto::fleet::membership_server::Membership;
 use mayfly_proto::fleet::{
-    Attempt, BlobOf, JoinRequest, Orders, OutputPiece, Report, Term, Welcome,
+    Attempt, BlobOf, Heard, JoinRequest, OpenedSecret, Orders, OutputPiece, Report, SecretOf, Term,
+    Testimony, Welcome,
 };
 use mayfly_proto::id::{self, NodeName};
-use mayfly_proto::limits::{Invalid, MAX_INLINE_BYTES, MAX_NAME_BYTES, require};
 use mayfly_proto::tls::Caller;
 use mayfly_proto::types::{BlobPiece, Empty, Role};
-use prost::Message;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::Scheduler;
+use super::{Scheduler, reports};
+use crate::format::Testify;
 use crate::format::command::Op;
 use crate::state::no_such_blob;
 
 const UNSENT_ORDERS: usize = 256;
 const QUEUED_REPORTS: usize = 4;
-const MAX_DESCRIPTION_BYTES: usize = 256 << 10;
-
-/// Some of this is kept in the state, or copied into every result.
-fn check(report: &Report) -> Result<(), Invalid> {
-    let is_small = |message: usize| message <= MAX_DESCRIPTION_BYTES;
-    let hello_fits = report.hello.as_ref().is_none_or(|hello| {
-        let names =
-            [hello.incarnation.len(), hello.info.as_ref().map_or(0, |info| info.kernel.len())];
-        names.iter().all(|&bytes| bytes <= MAX_NAME_BYTES)
-            && hello.info.iter().all(|info| is_small(info.encoded_len()))
-    });
-    let pools_fit = report.pools.iter().all(|pools| is_small(pools.encoded_len()));
-    let results_fit = report.ended.iter().all(|ended| ended.encoded_len() <= 4 * MAX_INLINE_BYTES);
-    require(hello_fits && pools_fit && results_fit, || "the report is too large".into())
-}
 
 fn not_leader() -> Status {
     Status::unavailable("this scheduler is not the leader")
@@ -53,12 +38,8 @@ impl Scheduler {
 
     /// The tenant of an attempt that the caller holds.
     async fn tenant_of(&self, caller: &Caller, attempt: &Attempt) -> Result<String, Status> {
-        self.check(|state| {
-            let job = state.held_by(state.worker_number(caller)?, attempt);
-            let tenant = job.and_then(|id| Some(state.records.placed(&id)?.tenant.to_owned()));
-            tenant.ok_or(Status::permission_denied("that attempt is not this worker's"))
-        })
-        .await
+        self.check(|state| Ok(state.job_on(state.worker_number(caller)?, attempt)?.tenant.into()))
+            .await
     }
 }
 
@@ -72,6 +53,7 @@ impl Membership for Scheduler {
         let unknown =
             || Status::permission_denied("the join token has expired, or is for another fleet");
         self.check(|state| {
+            state.refuse_quarantined_key(&request.public_key)?;
             state
                 .records
                 .join_tokens
@@ -125,8 +107,7 @@ impl Control for Scheduler {
         // A refusal makes the worker destroy its VMs, so a deposed leader must not give one.
         self.check(|state| state.worker_number(&caller)).await?;
         let mut reports = request.into_inner();
-        let first = reports.message().await?.unwrap_or_default();
-        check(&first)?;
+        let first = reports::bounded(reports.message().await?.unwrap_or_default())?;
         let (sender, orders) = mpsc::channel(UNSENT_ORDERS);
         let opened = self.ask(move |replica| {
             replica.lead(|leader, state| leader.connect(state, &caller, first, sender))
@@ -138,7 +119,7 @@ impl Control for Scheduler {
             let turns = Arc::new(Semaphore::new(QUEUED_REPORTS));
             while let Ok(turn) = Arc::clone(&turns).acquire_owned().await
                 && let Ok(Some(report)) = reports.message().await
-                && check(&report).is_ok()
+                && let Ok(report) = reports::bounded(report)
             {
                 shared.call(move |replica| {
                     replica.lead(|leader, state| leader.report(state, worker, session, report));
@@ -178,5 +159,22 @@ impl Control for Scheduler {
             .chain(pieces)
             .map_ok(|output| output.piece.unwrap_or_default());
         self.put_blob("", &tenant, pieces).await.map(|()| Response::new(Empty {}))
+    }
+
+    async fn open_secret(
+        &self,
+        request: Request<SecretOf>,
+    ) -> Result<Response<OpenedSecret>, Status> {
+        let caller = Caller::of(&request, Role::Worker)?;
+        self.reveal(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn testify(&self, request: Request<Testimony>) -> Result<Response<Heard>, Status> {
+        let caller = Caller::of(&request, Role::Worker)?;
+        self.check(|state| state.worker_number(&caller)).await?;
+        reports::check_testimony(request.get_ref())?;
+        let (worker, testimony) = (caller.name.to_string(), Some(request.into_inner()));
+        let end = self.propose("", Op::Testify(Testify { worker, testimony })).await?;
+        Ok(Response::new(Heard { end: end.parse().expect("the answer is an offset") }))
     }
 }

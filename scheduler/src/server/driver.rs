@@ -23,7 +23,7 @@ use super::watchers::Watchers;
 use crate::format::{Checkpoint, Command};
 use crate::replica::{Clock, Io, Notice, Persist, Recovered, Replica, Standing, TICK_US, Tuning};
 use crate::state::State;
-use crate::store::{History, Store};
+use crate::store::{History, Keyring, Store};
 
 /// Bounds the time between ticks while calls keep coming.
 const CALLS_PER_ROUND: usize = 4096;
@@ -35,6 +35,7 @@ pub type Call = Box<dyn FnOnce(&mut Replica<Scheduler>) + Send>;
 pub struct Parts {
     pub store: Store,
     pub history: History,
+    pub keyring: Keyring,
     pub member: Arc<Member>,
     pub authority: Authority,
     pub certificate_lifetime: Duration,

@@ -8,7 +8,8 @@ use mayfly_proto::fleet::FileSpan;
 use mayfly_proto::id::{stamp_of, text_from};
 use mayfly_proto::membership::Member;
 use mayfly_proto::public::TaskResult;
-use mayfly_proto::types::Role;
+use mayfly_proto::types::{Role, Spec};
+use mayfly_proto::unix_ms;
 use parking_lot::{RwLock, RwLockReadGuard};
 use prost::Message;
 use tokio::sync::{mpsc, oneshot};
@@ -23,6 +24,7 @@ use crate::{backup, frame};
 
 /// Of which at least 17, or 85 bits, can't be guessed.
 const ID_DIGITS: usize = 23;
+const SMALL_TESTIMONY_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
 pub struct Scheduler(pub(super) Shared);
@@ -67,7 +69,13 @@ impl Scheduler {
     /// Returns once a quorum has synced the command and this replica has applied it. `key` is the
     /// id of the API key that it is made with, if any.
     pub async fn propose(&self, key: &str, op: Op) -> Reply {
-        let is_bulk = matches!(op, Op::AddTasks(_) | Op::StoreBlob(_));
+        if op.needs_upgrade() {
+            self.check(State::require_upgraded).await?;
+        }
+        let is_bulk = match &op {
+            Op::Testify(testimony) => testimony.encoded_len() > SMALL_TESTIMONY_BYTES,
+            op => matches!(op, Op::AddTasks(_) | Op::StoreBlob(_)),
+        };
         let _turn =
             if is_bulk { Some(self.0.bulk.acquire().await.map_err(stopping)?) } else { None };
         let (key, (reply, answer)) = (key.into(), oneshot::channel());
@@ -89,6 +97,22 @@ impl Scheduler {
         }
         self.barrier().await?;
         check(&self.state())
+    }
+
+    /// Refuses what could wait for ever, or would run without a secret that it names.
+    pub async fn check_runnable(&self, tenant: &str, spec: &Spec) -> Result<(), Status> {
+        let runnable = self.check(|state| {
+            if spec.egress.is_some() {
+                state.require_upgraded()?;
+            }
+            state.check_runnable(tenant, spec, unix_ms())
+        });
+        runnable.await?;
+        match &spec.egress {
+            // Boxed, so that it adds nothing to the future of every other submission.
+            Some(egress) => Box::pin(self.require_keys(tenant, &egress.secrets)).await,
+            None => Ok(()),
+        }
     }
 
     /// The same key always gives the same id, which is what makes a create idempotent.

@@ -1,10 +1,13 @@
 //! A running scheduler: a replica on its own thread, with a disk and a network around it.
 
+mod audit;
 mod blobs;
 mod control;
 mod driver;
 mod handle;
 mod peers;
+mod reports;
+mod secrets;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -36,7 +39,7 @@ pub use self::handle::{Found, Scheduler};
 pub use self::watchers::Watch;
 use crate::replica::{TICK_US, Tuning};
 use crate::state::{DEFAULT_TENANT, State};
-use crate::store::{self, History, Store};
+use crate::store::{self, History, Keyring, Store};
 
 const HANDOVER_LIMIT: Duration = Duration::from_secs(1);
 /// Enough for its first start, at which it signs its own again.
@@ -50,6 +53,7 @@ pub struct Config {
     pub address: String,
     pub worker_grace: Duration,
     pub retention: Duration,
+    pub audit_retention: Duration,
     pub certificate_lifetime: Duration,
 }
 
@@ -91,16 +95,19 @@ impl Running {
         }
 
         let (store, recovered) = Store::open(dir)?;
+        store::claim(dir)?;
         let tuning = Tuning {
             election_ticks: 12..22,
             worker_grace_ticks: saturate(config.worker_grace.as_micros()) / TICK_US,
             retention_us: saturate(config.retention.as_micros()),
+            audit_retention_us: saturate(config.audit_retention.as_micros()),
             checkpoint_bytes: 64 << 20,
         };
         let (fault, faults) = mpsc::channel(1);
         let parts = driver::Parts {
             store,
             history: History::open(dir)?,
+            keyring: Keyring::open(dir)?,
             authority: Authority::new(&welcome.authority_key)?,
             certificate_lifetime: config.certificate_lifetime,
             member,

@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use mayfly_proto::fleet::peer_client::PeerClient;
 use mayfly_proto::fleet::peer_server::Peer;
-use mayfly_proto::fleet::{FileSpan, Member, Parcel, PeerFrame, Presence};
+use mayfly_proto::fleet::{FileSpan, Keyring, Member, Parcel, PeerFrame, Presence};
 use mayfly_proto::net::MAX_FLEET_MESSAGE;
 use mayfly_proto::tls::Caller;
 use mayfly_proto::types::{Empty, Role};
@@ -246,6 +246,14 @@ impl Peer for Scheduler {
             parcels::pack_span(span, |span| scheduler.0.frames(span), send)
         });
         Ok(Response::new(ReceiverStream::new(parcels).boxed()))
+    }
+
+    async fn share_keys(&self, request: Request<Keyring>) -> Result<Response<Keyring>, Status> {
+        // Raft gives an unknown caller the benefit of the doubt, and this must not.
+        if !self.member().is_on_roster(&self.require_peer(&request)?.public_key) {
+            return Err(Status::unavailable("this scheduler does not know the caller yet"));
+        }
+        self.merge_keys(request.into_inner()).await.map(Response::new)
     }
 
     async fn survey(&self, request: Request<Empty>) -> Result<Response<Presence>, Status> {

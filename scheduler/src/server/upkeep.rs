@@ -1,4 +1,4 @@
-//! Work in the background: indexing the history, finding and repairing damage, and renewal.
+//! Work in the background: indexing the history, repairing damage, fetching keys, and renewal.
 
 use std::time::Duration;
 
@@ -12,12 +12,15 @@ use crate::store::parcels;
 const INDEX_INTERVAL: Duration = Duration::from_millis(100);
 const SCRUB_INTERVAL: Duration = Duration::from_secs(86_400);
 const REPAIR_PAUSE: Duration = Duration::from_secs(1);
+const KEY_INTERVAL: Duration = Duration::from_millis(200);
+const KEY_RETRY: Duration = Duration::from_secs(2);
 const PEER_PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn start(scheduler: &Scheduler) {
     tokio::spawn(index(scheduler.clone()));
     tokio::spawn(scrub(scheduler.clone()));
     tokio::spawn(repair(scheduler.clone()));
+    tokio::spawn(fetch_keys(scheduler.clone()));
     tokio::spawn(renew(scheduler.clone()));
 }
 
@@ -109,6 +112,19 @@ async fn fetch(scheduler: &Scheduler, mut span: FileSpan) -> Result<()> {
         }
     }
     bail!("no peer has a good copy")
+}
+
+/// A replica that was away or has just joined lacks keys, and may be the next to be left alone.
+async fn fetch_keys(scheduler: Scheduler) {
+    loop {
+        let (names, mut pause) = (scheduler.state().records.sealing_keys.clone(), KEY_INTERVAL);
+        for name in names {
+            if !matches!(scheduler.sealing_key(&name).await, Ok(Some(_))) {
+                pause = KEY_RETRY;
+            }
+        }
+        sleep(pause).await;
+    }
 }
 
 async fn renew(scheduler: Scheduler) {

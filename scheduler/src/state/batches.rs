@@ -71,7 +71,7 @@ impl State {
         self.records.batches.get_mut(&number).expect("the index lists only batches that exist")
     }
 
-    pub(super) fn create_batch(&mut self, mut batch: Batch) -> Reply {
+    pub(super) fn create_batch(&mut self, mut batch: Batch, key: String) -> Reply {
         if let Some(known) =
             self.index.batch_numbers.get(&batch.id).map(|number| &self.records.batches[number])
         {
@@ -100,6 +100,8 @@ impl State {
                 format!("a tenant has at most {MAX_UNFINISHED_BATCHES} unfinished batches");
             return Err(Status::resource_exhausted(refusal));
         }
+        batch.shapes.iter().for_each(|spec| self.records.track_agent(&batch.tenant, &key, spec));
+        batch.key = self.key_to_keep(key);
         let (number, id) = (self.next_number(), batch.id.clone());
         (batch.tasks_file, batch.results_file) = (
             self.create_file(&batch.tenant, batch.encoded_len()),
@@ -112,7 +114,12 @@ impl State {
         Ok(id)
     }
 
-    pub(super) fn add_tasks(&mut self, add: AddTasks, effects: &mut Effects) -> Result<(), Status> {
+    pub(super) fn add_tasks(
+        &mut self,
+        add: AddTasks,
+        key: &str,
+        effects: &mut Effects,
+    ) -> Result<(), Status> {
         let number = *self
             .index
             .batch_numbers
@@ -156,6 +163,7 @@ impl State {
             (self.append(file, &add.tasks, effects), now_us, count);
         self.index.account(&tenant).queued += u64::from(count);
         let batch = self.batch_mut(number);
+        effects.audit.add_queued(batch, key, add.queued);
         batch.runs.insert(add.first, run);
         batch.received += count;
         batch.active_us = now_us;
@@ -260,28 +268,39 @@ impl State {
         let mut budget = CANCELLED_PER_ENTRY;
         for number in Vec::from_iter(self.index.cancelling.iter().copied()) {
             loop {
-                let batch = self.records.batches.get_mut(&number).expect("it has unfinished tasks");
+                let batch = &self.records.batches[&number];
                 let Some(index) = batch.queue().next() else {
                     self.index.cancelling.remove(&number);
                     break;
                 };
                 let Some(left) = budget.checked_sub(1) else { break };
                 budget = left;
-                let attempts = batch.take_from_queue(index).count;
-                self.index.account(&batch.tenant).queued -= 1;
-                let exit = Some(Exit::because(
-                    Outcome::Cancelled,
-                    batch.cancel.clone().unwrap_or_default(),
-                ));
-                self.finish_batched(
+                let reason = batch.cancel.clone().unwrap_or_default();
+                self.withdraw_batched(
                     number,
                     index,
-                    RunResult { exit, attempts, ..RunResult::default() },
-                    None,
+                    Exit::because(Outcome::Cancelled, reason),
                     effects,
                 );
             }
         }
+    }
+
+    /// Ends a task that is next in the queue.
+    pub(super) fn withdraw_batched(
+        &mut self,
+        number: u64,
+        index: u32,
+        exit: Exit,
+        effects: &mut Effects,
+    ) {
+        let id = JobId::Batched(number, index);
+        let job = self.records.job(&id).expect("it is waiting");
+        self.audit_end((&id, &job), &exit, None, effects);
+        self.index.account(job.tenant).queued -= 1;
+        let attempts = self.batch_mut(number).take_from_queue(index).count;
+        let result = RunResult { exit: Some(exit), attempts, ..RunResult::default() };
+        self.finish_batched(number, index, result, None, effects);
     }
 
     /// A batch whose upload was abandoned expires like one that has finished.

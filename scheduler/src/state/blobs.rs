@@ -29,7 +29,7 @@ impl State {
 
     /// Whether the attempt's task, or its batch, names the blob.
     pub(crate) fn reads_blob(&self, attempt: &Attempt, digest: &str) -> bool {
-        match self.job_id(attempt) {
+        match self.job_id(&attempt.sandbox_id) {
             Some(JobId::Single(id)) => {
                 let inputs =
                     self.records.singles.get(&id).and_then(|single| single.inputs.as_ref());

@@ -42,7 +42,7 @@ pub struct Account {
     /// Of singles, which wait in memory.
     pub queued_bytes: usize,
     pub stored_bytes: u64,
-    /// Waiting singles, by encoded spec, so that one that can't be placed hides no other kind.
+    /// Waiting singles, by kind, so that one that can't be placed hides no other kind.
     pub lanes: BTreeMap<Vec<u8>, BTreeMap<Rank, String>>,
     pub unfinished_batches: BTreeSet<u64>,
 }
@@ -120,15 +120,11 @@ impl Index {
         let account = self.account(&single.tenant);
         account.queued += 1;
         account.queued_bytes += single.request_bytes();
-        account
-            .lanes
-            .entry(single.spec().encode_to_vec())
-            .or_default()
-            .insert(single.rank(), id.into());
+        account.lanes.entry(single.kind()).or_default().insert(single.rank(), id.into());
     }
 
     pub fn dequeue(&mut self, single: &Single) {
-        let (account, kind) = (self.account(&single.tenant), single.spec().encode_to_vec());
+        let (account, kind) = (self.account(&single.tenant), single.kind());
         account.queued -= 1;
         account.queued_bytes -= single.request_bytes();
         let lane = account.lanes.get_mut(&kind).expect("a waiting single has a lane");
@@ -168,12 +164,23 @@ impl Single {
         self.spec.as_ref().expect("admission requires a spec")
     }
 
+    /// All of its spec that bears on where and whether it can start.
+    pub(crate) fn kind(&self) -> Vec<u8> {
+        match self.spec() {
+            spec if spec.agent.is_empty() => spec.encode_to_vec(),
+            spec => Spec { agent: String::new(), ..spec.clone() }.encode_to_vec(),
+        }
+    }
+
     pub(crate) fn rank(&self) -> Rank {
         (Reverse(self.priority), self.order)
     }
 
+    /// The rest of the spec is small, and counting it would refuse what format 1 admitted.
     pub(crate) fn request_bytes(&self) -> usize {
         self.command.as_ref().map_or(0, Message::encoded_len)
             + self.inputs.as_ref().map_or(0, Message::encoded_len)
+            + self.spec().egress.as_ref().map_or(0, Message::encoded_len)
+            + self.spec().agent.len()
     }
 }

@@ -9,8 +9,11 @@
 
 use mayfly_proto::fleet::{Attempt, Ended};
 use mayfly_proto::limits::{MAX_ATTEMPTS, MAX_INLINE_BYTES};
+use mayfly_proto::public::Sandbox;
 use mayfly_proto::types::{Exit, Outcome, Outputs, RunResult, Spec};
+use tonic::Status;
 
+use super::nodes::restored;
 use super::{Effects, Order, State};
 use crate::format::{Hear, Placement, Records, Try};
 
@@ -23,16 +26,36 @@ pub enum JobId {
 
 pub struct Job<'a> {
     pub tenant: &'a str,
+    /// The id of the API key that made it.
+    pub key: &'a str,
     pub spec: &'a Spec,
+    /// The place of `spec` among its batch's.
+    pub shape: u32,
+    pub policy_version: u32,
     pub latest: &'a Try,
     pub admitted_us: u64,
     pub is_sandbox: bool,
-    /// Nobody has seen any of it before its result, and it has reached nothing outside its VM.
-    pub is_repeatable: bool,
+    /// Its inputs were given ahead, and nobody sees any of it before its result.
+    pub is_collected: bool,
 }
 
-const NEVER_TRIED: &Try =
-    &Try { number: 0, count: 0, worker: 0, placed_us: 0, stop: None, ready: false };
+impl Job<'_> {
+    /// Whether it may run again after any amount of it has run.
+    pub fn is_repeatable(&self) -> bool {
+        self.is_collected && !self.spec.forbids_repeating()
+    }
+}
+
+const NEVER_TRIED: &Try = &Try {
+    number: 0,
+    count: 0,
+    worker: 0,
+    placed_us: 0,
+    stop: None,
+    ready: false,
+    quarantine: false,
+    heard: 0,
+};
 
 impl Records {
     /// A job that is waiting, placed or interrupted. In a batch, only the next task counts as waiting.
@@ -40,11 +63,14 @@ impl Records {
         match id {
             JobId::Single(id) => self.singles.get(id).map(|single| Job {
                 tenant: &single.tenant,
+                key: &single.key,
                 spec: single.spec(),
+                shape: 0,
+                policy_version: single.policy_version,
                 latest: single.latest.as_ref().unwrap_or(NEVER_TRIED),
                 admitted_us: single.admitted.unwrap_or_default().uptime_us,
                 is_sandbox: single.command.is_none(),
-                is_repeatable: single.inputs.is_some(),
+                is_collected: single.inputs.is_some(),
             }),
             JobId::Batched(number, index) => {
                 let batch = self.batches.get(number)?;
@@ -53,13 +79,17 @@ impl Records {
                 let latest = fresh
                     .or_else(|| batch.running.get(index))
                     .or_else(|| batch.retries.get(index))?;
+                let (place, run) = batch.run(*index);
                 Some(Job {
                     tenant: &batch.tenant,
-                    spec: batch.spec(*index),
+                    key: &batch.key,
+                    spec: &batch.shapes[run.shapes[place] as usize],
+                    shape: run.shapes[place],
+                    policy_version: 0,
                     latest,
-                    admitted_us: batch.run(*index).1.admitted_us,
+                    admitted_us: run.admitted_us,
                     is_sandbox: false,
-                    is_repeatable: true,
+                    is_collected: true,
                 })
             }
         }
@@ -69,7 +99,7 @@ impl Records {
         self.job(id).filter(|job| job.latest.worker != 0)
     }
 
-    fn latest_mut(&mut self, id: &JobId) -> Option<&mut Try> {
+    pub(super) fn latest_mut(&mut self, id: &JobId) -> Option<&mut Try> {
         match id {
             JobId::Single(id) => self.singles.get_mut(id)?.latest.as_mut(),
             JobId::Batched(number, index) => self.batches.get_mut(number)?.running.get_mut(index),
@@ -87,21 +117,27 @@ impl Records {
 }
 
 impl State {
-    pub(super) fn job_id(&self, attempt: &Attempt) -> Option<JobId> {
-        Some(match attempt.sandbox_id.split_once('-') {
+    /// `id` is a single's, or `BATCH-INDEX`.
+    pub(super) fn job_id(&self, id: &str) -> Option<JobId> {
+        Some(match id.split_once('-') {
             Some((batch, index)) => {
                 JobId::Batched(*self.index.batch_numbers.get(batch)?, index.parse().ok()?)
             }
-            None => JobId::Single(attempt.sandbox_id.clone()),
+            None => JobId::Single(id.into()),
         })
     }
 
     /// The job behind an attempt, if that is its latest and is on this worker. This is the fence
     /// against a worker that is late, or that speaks of another's work.
     pub(crate) fn held_by(&self, worker: u32, attempt: &Attempt) -> Option<JobId> {
-        let id = self.job_id(attempt)?;
+        let id = self.job_id(&attempt.sandbox_id)?;
         let latest = self.records.placed(&id)?.latest;
         (latest.worker == worker && latest.number == attempt.number).then_some(id)
+    }
+
+    pub(crate) fn job_on(&self, worker: u32, attempt: &Attempt) -> Result<Job<'_>, Status> {
+        let job = self.held_by(worker, attempt).and_then(|id| self.records.placed(&id));
+        job.ok_or_else(|| Status::permission_denied("that attempt is not this worker's"))
     }
 
     pub(super) fn place(&mut self, placement: Placement, effects: &mut Effects) {
@@ -114,9 +150,17 @@ impl State {
             self.records.tenants[job.tenant].has_room(account.vms, account.used, job.spec);
         if job.latest.worker != 0
             || !allowed
+            || job.spec.egress.is_some() && !self.records.has_egress_on(worker)
             || !self.room_on(worker).is_some_and(|room| job.spec.resources().fits_in(room))
         {
             return;
+        }
+        // A batch's queue has one order, so a task that must not start ends when its turn comes.
+        if let JobId::Batched(number, index) = id
+            && job.spec.forbids_repeating()
+            && self.records.batches[&number].restored
+        {
+            return self.withdraw_batched(number, index, restored(), effects);
         }
         let latest = Try {
             number: job.latest.number.max(self.records.attempt_floor) + 1,
@@ -131,6 +175,7 @@ impl State {
         };
         if let Some(job) = self.records.placed(&id).filter(|_| started) {
             self.index.occupy(id.clone(), &job);
+            self.audit_start(&id, &job, effects);
             effects.orders.push((worker, Order::Assign(id)));
         }
     }
@@ -196,22 +241,38 @@ impl State {
         let now_us = self.time().uptime_us;
         let job = self.records.placed(&id).expect("only a placed job ends a try");
         self.index.vacate(&id, &job);
-        let Ended { exit, start_us, warm, nothing_ran, mut outputs, .. } = ended;
+        let Ended { exit, start_us, warm, nothing_ran, mut outputs, evidence, .. } = ended;
         let mut exit = exit.unwrap_or_default();
         let fleet_failed =
             |exit: &Exit| matches!(exit.outcome(), Outcome::InfraError | Outcome::Unspecified);
-        if !fleet_failed(&exit) && !self.are_whole(job.tenant, outputs.as_ref(), job.is_repeatable)
-        {
-            exit = Exit::because(Outcome::InfraError, "its output did not reach the store");
+        let overrule = |exit: Exit, outcome, reason: &str| Exit {
+            denied: exit.denied,
+            alerts: exit.alerts,
+            ..Exit::because(outcome, reason)
+        };
+        if !fleet_failed(&exit) && !self.are_whole(job.tenant, outputs.as_ref(), job.is_collected) {
+            exit = overrule(exit, Outcome::InfraError, "its output did not reach the store");
         }
         let failed = fleet_failed(&exit);
-        let may_retry = failed && job.latest.stop.is_none() && job.latest.count < MAX_ATTEMPTS;
+        let may_retry = failed
+            && job.latest.stop.is_none()
+            && job.latest.count < MAX_ATTEMPTS
+            && evidence.is_none()
+            && (nothing_ran || !job.spec.forbids_repeating());
         if failed {
-            let cancelled =
-                job.latest.stop.as_ref().map(|reason| Exit::because(Outcome::Cancelled, reason));
-            exit = cancelled.unwrap_or(Exit::because(Outcome::InfraError, exit.reason));
+            let cause = std::mem::take(&mut exit.reason);
+            exit = match &job.latest.stop {
+                Some(reason) => overrule(exit, Outcome::Cancelled, reason),
+                None => overrule(exit, Outcome::InfraError, &cause),
+            };
             outputs = outputs.filter(|outputs| self.are_whole(job.tenant, Some(outputs), false));
         }
+        self.audit_end((&id, &job), &exit, evidence.as_ref(), effects);
+        let quarantined = evidence.is_some().then(|| Sandbox {
+            exit: Some(exit.clone()),
+            evidence,
+            ..self.job_view(&id, &job)
+        });
 
         let worker = &self.records.workers[&job.latest.worker];
         let info = worker.info.as_ref();
@@ -226,7 +287,7 @@ impl State {
             start_us,
             warm,
         };
-        let (safe, is_sandbox) = (nothing_ran || job.is_repeatable, job.is_sandbox);
+        let (safe, is_sandbox) = (nothing_ran || job.is_repeatable(), job.is_sandbox);
         if !failed {
             let (share, held_us) =
                 (job.spec.resources(), now_us.saturating_sub(job.latest.placed_us));
@@ -236,6 +297,9 @@ impl State {
                 .get_mut(&tenant)
                 .expect("tenants are never removed")
                 .bill(share, held_us);
+        }
+        if let Some(sandbox) = quarantined {
+            self.keep_evidence(sandbox);
         }
         if let Some(latest) = self.records.latest_mut(&id) {
             latest.worker = 0;

@@ -2,16 +2,23 @@
 //!
 //! [`Records`] is the state. [`Index`] is derived from it, for speed, and is rebuilt on loading.
 
+mod agents;
+mod audit;
 mod batches;
 mod blobs;
+mod deeds;
 mod files;
 mod index;
 mod jobs;
 mod nodes;
+mod policy;
+mod quarantine;
+mod secrets;
 mod singles;
 mod tenants;
 #[cfg(test)]
 mod tests;
+mod upgrade;
 pub(crate) mod views;
 
 use std::collections::BTreeMap;
@@ -23,6 +30,8 @@ use mayfly_proto::public::Key;
 use prost::Message;
 use tonic::Status;
 
+pub(crate) use self::audit::Stretch;
+pub use self::audit::describe_queued;
 pub(crate) use self::blobs::no_such_blob;
 pub(crate) use self::index::{Account, Index};
 pub(crate) use self::jobs::JobId;
@@ -30,7 +39,7 @@ pub(crate) use self::singles::reused_key;
 pub use self::singles::short_hash;
 pub use self::tenants::DEFAULT_TENANT;
 use crate::format::command::Op;
-use crate::format::{Command, Entry, JoinToken, Records, Scheduler, Time};
+use crate::format::{self, Command, Entry, JoinToken, Records, Scheduler, Time};
 
 /// A command's answer: the id of what it made, if the caller could not know that.
 pub type Reply = Result<String, Status>;
@@ -53,6 +62,9 @@ pub(crate) struct Effects {
     /// With the origin and sequence of each command.
     pub replies: Vec<(u64, u64, Reply)>,
     pub roster_changed: bool,
+    /// A worker has come, gone or changed its address.
+    pub hosts_changed: bool,
+    audit: audit::Draft,
     /// By batch: encoded results that have yet to be framed, and their count.
     results: BTreeMap<u64, (Vec<u8>, u32)>,
 }
@@ -60,6 +72,7 @@ pub(crate) struct Effects {
 pub(crate) enum Order {
     Assign(JobId),
     Stop(JobId),
+    Police(JobId),
     Forget(Attempt),
     Interrupted(Attempt),
     /// The worker's greeting in this session has been applied.
@@ -67,7 +80,7 @@ pub(crate) enum Order {
         session: u64,
         doubtful: bool,
     },
-    /// It has been lost or removed.
+    /// It has been lost, quarantined or removed.
     Dismiss,
 }
 
@@ -75,7 +88,7 @@ impl State {
     /// A new fleet, with one tenant whose key may administer it.
     pub(crate) fn genesis(secret: Bytes, founder: Member, admin_key: Key) -> Self {
         let mut state = Self::default();
-        state.records.secret = secret;
+        (state.records.format, state.records.secret) = (format::VERSION, secret);
         state.records.counter = founder.raft_id;
         state.records.schedulers.insert(
             founder.name.clone(),
@@ -108,7 +121,12 @@ impl State {
             } else {
                 self.live_key(&key, self.time().unix_ms).map(drop)
             };
+            let deed = op.as_ref().and_then(|op| self.deed(op, &key));
+            let line = deed.map(|record| effects.audit.add(record));
             let reply = allowed.and_then(|()| self.execute(op, key, &mut effects));
+            if let (Some(line), Err(refusal)) = (line, &reply) {
+                effects.audit.refuse(line, refusal.message());
+            }
             if origin != 0 {
                 effects.replies.push((origin, sequence, reply));
             }
@@ -118,17 +136,18 @@ impl State {
         }
         self.go_on_cancelling(&mut effects);
         self.frame_results(&mut effects);
+        self.write_audit(&mut effects);
         effects
     }
 
     fn execute(&mut self, op: Option<Op>, key: String, effects: &mut Effects) -> Reply {
         // Skipping it would part this replica from those that understand it.
         match op.expect("the log holds a command from a newer release; upgrade this scheduler") {
-            Op::Submit(submit) => self.submit(submit)?,
+            Op::Submit(submit) => self.submit(submit, key)?,
             Op::Stop(stop) => self.stop(JobId::Single(stop.id), &stop.reason, effects),
             Op::Decide(decide) => self.decide(decide, effects),
-            Op::CreateBatch(batch) => return self.create_batch(batch),
-            Op::AddTasks(tasks) => self.add_tasks(tasks, effects)?,
+            Op::CreateBatch(batch) => return self.create_batch(batch, key),
+            Op::AddTasks(tasks) => self.add_tasks(tasks, &key, effects)?,
             Op::CancelBatch(stop) => self.cancel_batch(&stop.id, &stop.reason, effects),
             Op::CloseBatch(id) => self.close_batch(&id),
             Op::DeleteBatch(id) => self.delete_batch(&id, effects)?,
@@ -147,7 +166,16 @@ impl State {
                 self.expire_history(sweep.retention_us);
                 self.expire_batches(uptime_us.saturating_sub(sweep.retention_us), effects);
                 self.expire_blobs();
+                self.expire_audit(sweep.audit_retention_us);
             }
+            Op::Upgrade(format) => self.upgrade(format),
+            Op::SetEgress(change) => return self.set_egress(change, key, effects),
+            Op::Quarantine(stop) => self.quarantine(stop, effects),
+            Op::DeleteEvidence(id) => drop(self.records.evidence.remove(&id)),
+            Op::SetSecret(secret) => self.set_secret(secret, key, effects)?,
+            Op::DeleteSecret(secret) => self.delete_secret(secret, effects)?,
+            Op::Testify(testimony) => return self.testify(testimony, effects),
+            Op::Note(_) => {}
         }
         Ok(String::new())
     }

@@ -1,10 +1,13 @@
 //! Schedulers and workers: joining, greeting, being lost and being removed.
 
-use mayfly_proto::fleet::{JoinRequest, Member, Roster};
+use std::collections::BTreeSet;
+
+use mayfly_proto::fleet::{Hosts, JoinRequest, Member, Roster};
 use mayfly_proto::tls::Caller;
-use mayfly_proto::types::{Exit, Outcome, Resources, Role};
+use mayfly_proto::types::{Exit, Outcome, Resources, Role, Spec};
 use tonic::Status;
 
+use super::deeds::deed;
 use super::{Effects, JobId, Order, State};
 use crate::format::{Greet, Scheduler, Worker};
 
@@ -19,6 +22,11 @@ impl Scheduler {
     }
 }
 
+/// The end of a job that may have run since the backup, and must not run twice.
+pub(super) fn restored() -> Exit {
+    Exit::because(Outcome::InfraError, "the fleet was restored from a backup")
+}
+
 impl State {
     pub fn roster(&self) -> Roster {
         Roster {
@@ -31,6 +39,16 @@ impl State {
         }
     }
 
+    /// Where every node is, less the ports.
+    pub(crate) fn hosts(&self) -> Hosts {
+        let schedulers = self.records.schedulers.values().map(|one| &one.member().address);
+        let workers = self.records.workers.values().flat_map(|worker| &worker.info);
+        let hosts = schedulers
+            .chain(workers.map(|info| &info.address))
+            .filter_map(|address| Some(address.rsplit_once(':')?.0.trim_matches(['[', ']'])));
+        Hosts { hosts: BTreeSet::from_iter(hosts).into_iter().map(Into::into).collect() }
+    }
+
     pub fn worker_named(&self, name: &str) -> Option<&Worker> {
         self.records.workers.get(self.index.worker_numbers.get(name)?)
     }
@@ -40,9 +58,10 @@ impl State {
         let number = self.index.worker_numbers.get(caller.name.as_str()).copied();
         let number =
             number.filter(|number| self.records.workers[number].public_key == caller.public_key);
-        number.ok_or_else(|| {
+        let number = number.ok_or_else(|| {
             Status::permission_denied(format!("{} has been removed from the fleet", caller.name))
-        })
+        })?;
+        self.records.workers[&number].refuse_if_quarantined().map(|()| number)
     }
 
     pub(super) fn worker_mut(&mut self, name: &str) -> Result<(u32, &mut Worker), Status> {
@@ -70,6 +89,7 @@ impl State {
     ) -> Result<(), Status> {
         let (role, unix_ms) = (request.role(), self.time().unix_ms);
         let JoinRequest { secret, name, public_key, address, .. } = request;
+        self.refuse_quarantined_key(&public_key)?;
         let token =
             self.records.join_tokens.get(&secret).filter(|token| token.expires_unix_ms > unix_ms);
         let token = token
@@ -143,6 +163,11 @@ impl State {
             self.fail_jobs_on(&name, "came back without it", effects);
         }
         let Ok((number, worker)) = self.worker_mut(&name) else { return };
+        if worker.quarantined {
+            return effects.orders.push((number, Order::Dismiss));
+        }
+        let [old, new] = [&worker.info, &info].map(|info| info.as_ref().map(|info| &info.address));
+        effects.hosts_changed |= old != new;
         (worker.info, worker.incarnation, worker.lost) = (info, incarnation, false);
         effects.orders.push((number, Order::Greeted { session, doubtful: worker.doubtful }));
     }
@@ -178,7 +203,11 @@ impl State {
         let (worker, reason) =
             (self.worker_mut(name)?.0, format!("{name} was drained, and its deadline passed"));
         for id in self.jobs_on(name) {
-            match self.records.placed(&id).filter(|job| job.is_repeatable) {
+            match self
+                .records
+                .placed(&id)
+                .filter(|job| job.is_repeatable() && !job.latest.quarantine)
+            {
                 Some(job) => {
                     effects
                         .orders
@@ -216,6 +245,7 @@ impl State {
                     self.records.workers.remove(number);
                 }
                 self.index.remove_worker(name);
+                effects.hosts_changed = true;
             }
         }
         Ok(())
@@ -245,18 +275,17 @@ impl State {
             Scheduler { member: Some(founder), ..Scheduler::default() },
         );
         self.records.workers.values_mut().for_each(|worker| worker.doubtful = true);
-        let unsafe_to_start = self
-            .records
-            .singles
-            .iter()
-            .filter(|(_, single)| single.is_waiting() && single.inputs.is_none());
-        for id in Vec::from_iter(unsafe_to_start.map(|(id, _)| id.clone())) {
-            self.withdraw_single(
-                &id,
-                Exit::because(Outcome::InfraError, "the fleet was restored from a backup"),
-                &mut effects,
-            );
+        for batch in self.records.batches.values_mut() {
+            batch.restored = batch.shapes.iter().any(Spec::forbids_repeating);
         }
+        effects.audit.add(deed("restore", "", ""));
+        let unsafe_to_start = self.records.singles.iter().filter(|(_, single)| {
+            single.is_waiting() && (single.inputs.is_none() || single.spec().forbids_repeating())
+        });
+        for id in Vec::from_iter(unsafe_to_start.map(|(id, _)| id.clone())) {
+            self.withdraw_single(&id, restored(), &mut effects);
+        }
+        self.write_audit(&mut effects);
         (raft_id, effects)
     }
 }

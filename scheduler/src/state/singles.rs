@@ -5,7 +5,7 @@ use mayfly_proto::types::{Exit, Outputs, RunResult};
 use prost::Message;
 use tonic::Status;
 
-use super::{Effects, JobId, Order, State};
+use super::{Account, Effects, JobId, Order, State};
 use crate::format::{Decide, Finished, Segment, Single, Submit, Try};
 
 /// How far a gateway's index of the history may lag when it submits.
@@ -22,6 +22,17 @@ impl Single {
     }
 }
 
+impl Account {
+    pub(super) fn check_lanes(&self, single: &Single) -> Result<(), Status> {
+        if self.lanes.len() < MAX_WAITING_KINDS || self.lanes.contains_key(&single.kind()) {
+            return Ok(());
+        }
+        Err(Status::resource_exhausted(format!(
+            "a tenant's single tasks wait for at most {MAX_WAITING_KINDS} kinds of VM"
+        )))
+    }
+}
+
 pub fn short_hash(bytes: impl AsRef<[u8]>) -> u64 {
     u64::from_le_bytes(*blake3::hash(bytes.as_ref()).as_bytes().first_chunk().expect("32 bytes"))
 }
@@ -35,6 +46,7 @@ impl State {
     pub(super) fn submit(
         &mut self,
         Submit { id, single, checked_through }: Submit,
+        key: String,
     ) -> Result<(), Status> {
         let mut single = single
             .filter(|single| single.spec.is_some())
@@ -69,16 +81,12 @@ impl State {
                 "too many single tasks are waiting; send this many as a batch",
             ));
         }
-        if account.lanes.len() >= MAX_WAITING_KINDS
-            && !account.lanes.contains_key(&single.spec().encode_to_vec())
-        {
-            return Err(Status::resource_exhausted(format!(
-                "a tenant's single tasks wait for at most {MAX_WAITING_KINDS} kinds of VM"
-            )));
-        }
+        account.check_lanes(&single)?;
         let blobs =
             self.blob_keys(&single.tenant, single.inputs.iter().flat_map(|inputs| inputs.blobs()))?;
         blobs.iter().for_each(|key| self.hold_blob(key));
+        self.records.track_agent(&single.tenant, &key, single.spec());
+        single.key = self.key_to_keep(key);
         (single.order, single.admitted) = (self.next_number(), self.records.time);
         self.index.enqueue(&id, &single);
         self.records.singles.insert(id, single);
@@ -136,6 +144,9 @@ impl State {
         if single.is_waiting() {
             self.index.dequeue(single);
         }
+        let job_id = JobId::Single(id.into());
+        let job = self.records.job(&job_id).expect("it was found above");
+        self.audit_end((&job_id, &job), &exit, None, effects);
         let result = RunResult {
             exit: Some(exit),
             attempts: single.latest.as_ref().map_or(0, |latest| latest.count),

@@ -3,8 +3,8 @@
 use mayfly_proto::id::key_id;
 use mayfly_proto::limits::MIB;
 use mayfly_proto::public::change::{Change as Kind, SetGrant, SetTenant};
-use mayfly_proto::public::{Change, Key, Privilege, Quota, Scope};
-use mayfly_proto::types::{Resources, Spec};
+use mayfly_proto::public::{Change, Grant, Key, Privilege, Quota, Scope};
+use mayfly_proto::types::{Reactions, Resources, Spec};
 use tonic::Status;
 
 use super::{Account, Effects, State};
@@ -20,9 +20,13 @@ fn within(limit: u64, amount: u64) -> bool {
 
 impl Tenant {
     pub fn may(&self, privilege: Privilege, unix_ms: u64) -> bool {
+        self.grant(privilege, unix_ms).is_some()
+    }
+
+    pub(super) fn grant(&self, privilege: Privilege, unix_ms: u64) -> Option<&Grant> {
         self.grants
             .iter()
-            .any(|grant| grant.privilege() == privilege && grant.expires_unix_ms > unix_ms)
+            .find(|grant| grant.privilege() == privilege && grant.expires_unix_ms > unix_ms)
     }
 
     /// Whether one more VM keeps within the quota.
@@ -72,7 +76,7 @@ impl State {
         }
     }
 
-    fn tenant_mut(&mut self, name: &str) -> Result<&mut Tenant, Status> {
+    pub(super) fn tenant_mut(&mut self, name: &str) -> Result<&mut Tenant, Status> {
         self.records
             .tenants
             .get_mut(name)
@@ -99,13 +103,24 @@ impl State {
         effects: &mut Effects,
     ) -> Result<(), Status> {
         match change.ok_or(Status::invalid_argument("the change is empty"))? {
-            Kind::SetTenant(tenant) => self.set_tenant(tenant),
+            Kind::SetTenant(tenant) => {
+                let name = tenant.name.clone();
+                let before = self.records.tenants.get(&name).and_then(|known| known.reactions);
+                self.set_tenant(tenant);
+                if self.records.tenants[&name].reactions != before {
+                    self.police(&name, |_| true, effects);
+                }
+            }
             Kind::SetGrant(SetGrant { tenant, grant }) => {
                 let (grants, mut grant) =
                     (&mut self.tenant_mut(&tenant)?.grants, grant.unwrap_or_default());
                 grant.granted_by = by;
                 grants.retain(|earlier| earlier.privilege != grant.privilege);
+                let is_ceiling = grant.privilege() == Privilege::Egress;
                 grants.push(grant);
+                if is_ceiling {
+                    self.police(&tenant, |spec| spec.egress.is_some(), effects);
+                }
             }
             Kind::AddKey(key) => {
                 self.tenant_mut(&key.tenant)?;
@@ -120,16 +135,25 @@ impl State {
             Kind::Cordon(cordon) => self.worker_mut(&cordon.worker)?.1.cordoned = cordon.cordoned,
             Kind::Evict(worker) => self.evict(&worker, effects)?,
             Kind::RemoveNode(name) => self.remove_node(&name, effects)?,
+            Kind::QuarantineNode(node) => self.quarantine_node(&node.id, effects)?,
         }
         Ok(())
     }
 
-    fn set_tenant(&mut self, SetTenant { name, weight, quota }: SetTenant) {
+    fn set_tenant(&mut self, SetTenant { name, weight, quota, reactions }: SetTenant) {
         self.index.accounts.entry(name.clone()).or_default();
         let new = Tenant { weight: 1, quota: Some(DEFAULT_QUOTA), ..Tenant::default() };
         let tenant = self.records.tenants.entry(name).or_insert(new);
         if weight != 0 {
             tenant.weight = weight;
+        }
+        if let Some(new) = reactions.filter(|new| *new != Reactions::default()) {
+            let old = tenant.reactions.unwrap_or_default();
+            tenant.reactions = Some(Reactions {
+                low: new.low.or(old.low),
+                medium: new.medium.or(old.medium),
+                high: new.high.or(old.high),
+            });
         }
         let (old, new) = (tenant.quota.unwrap_or_default(), quota.unwrap_or_default());
         let pick = |old, new| match new {

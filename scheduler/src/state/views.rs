@@ -5,14 +5,16 @@ use mayfly_proto::public::{self, Node, Privilege, Sandbox, SandboxState};
 use mayfly_proto::types::{Isolation, Profile, Resources, Role, Spec, WorkerInfo};
 use tonic::Status;
 
-use super::State;
+use super::jobs::Job;
+use super::{JobId, State};
 use crate::format::command::Op;
-use crate::format::{Batch, Finished, Single, Stop, Tenant};
+use crate::format::{Batch, Finished, Stop, Tenant};
 
 /// Whether a worker could ever run this.
 pub(crate) fn suits(info: &WorkerInfo, spec: &Spec, may_emulate: bool) -> bool {
     (may_emulate || info.isolation() == Isolation::Firecracker)
         && spec.resources().fits_in(largest(info))
+        && (spec.egress.is_none() || info.has_egress)
         && info.templates.contains(&spec.template)
         && spec.labels.iter().all(|label| info.labels.contains(label))
 }
@@ -31,9 +33,11 @@ impl Tenant {
                     .into(),
             );
         }
-        (!self.has_room(0, Resources::default(), spec)).then(|| {
-            format!("a VM with {} is more than the tenant's whole quota", spec.resources())
-        })
+        if !self.has_room(0, Resources::default(), spec) {
+            let size = spec.resources();
+            return Some(format!("a VM with {size} is more than the tenant's whole quota"));
+        }
+        self.egress_objection(spec.egress.as_ref()?, unix_ms)
     }
 }
 
@@ -44,7 +48,13 @@ impl State {
         if let Some(objection) = tenant.objection(spec, unix_ms) {
             return Err(Status::permission_denied(objection));
         }
-        let workers = || self.records.workers.values().filter_map(|worker| worker.info.as_ref());
+        let workers = || {
+            self.records
+                .workers
+                .values()
+                .filter(|worker| !worker.quarantined)
+                .filter_map(|worker| worker.info.as_ref())
+        };
         let may_emulate = tenant.may(Privilege::Emulated, unix_ms);
         if workers().any(|info| suits(info, spec, may_emulate)) {
             return Ok(());
@@ -57,14 +67,23 @@ impl State {
             .filter(has_labels)
             .map(largest)
             .max_by_key(|size| (size.memory_mib, size.cpus));
+        let offline = Spec { egress: None, ..spec.clone() };
         Err(Status::failed_precondition(match biggest {
-            _ if workers().next().is_none() => "the fleet has no workers yet".into(),
+            _ if workers().next().is_none() => {
+                match self.records.workers.values().any(|worker| worker.quarantined) {
+                    true => "the fleet's only workers are in quarantine; join another".into(),
+                    false => "the fleet has no workers yet".into(),
+                }
+            }
             _ if !workers().any(|info| has_template(&info)) => {
                 format!("there is no template {:?}", spec.template)
             }
             _ if workers().any(|info| suits(info, spec, true)) => {
                 "only emulated workers could run this, and the tenant has no `emulated` grant"
                     .into()
+            }
+            _ if workers().any(|info| suits(info, &offline, true)) => {
+                "the workers that could run this have a release with no egress; upgrade them".into()
             }
             None => format!("no worker has the labels {}", spec.labels.join(", ")),
             Some(biggest) => {
@@ -121,25 +140,39 @@ impl State {
         ops
     }
 
-    pub fn sandbox_view(&self, id: &str, single: &Single) -> Sandbox {
-        let latest = single.latest.clone().unwrap_or_default();
-        let worker = self.records.workers.get(&latest.worker);
+    /// A single that has not ended, or a batch's task that is placed.
+    pub fn sandbox_view(&self, id: &str) -> Option<Sandbox> {
+        let job_id = self.job_id(id)?;
+        let job = self.records.job(&job_id)?;
+        let is_single = matches!(job_id, JobId::Single(_));
+        let view = (is_single || job.latest.worker != 0).then(|| self.job_view(&job_id, &job));
+        view.filter(|view| view.id == id)
+    }
+
+    pub(super) fn job_view(&self, id: &JobId, job: &Job) -> Sandbox {
+        let worker = self.records.workers.get(&job.latest.worker);
         let state = match worker {
             None => SandboxState::Queued,
-            Some(_) if latest.ready || single.command.is_some() => SandboxState::Running,
+            Some(_) if job.latest.ready || !job.is_sandbox => SandboxState::Running,
             Some(_) => SandboxState::Starting,
         };
+        let created = match id {
+            JobId::Single(id) => self.records.singles[id].admitted,
+            JobId::Batched(number, _) => self.records.batches[number].created,
+        };
         Sandbox {
-            id: id.into(),
+            id: self.records.attempt(id, job.latest).sandbox_id,
             state: state.into(),
-            spec: single.spec.clone(),
-            task: single.command.is_some(),
+            spec: Some(job.spec.clone()),
+            task: !job.is_sandbox,
             worker: worker.map(|worker| worker.name.clone()).unwrap_or_default(),
             isolation: worker
                 .and_then(|worker| worker.info.as_ref())
                 .map_or(0, |info| info.isolation),
-            created_unix_ms: single.admitted.unwrap_or_default().unix_ms,
+            created_unix_ms: created.unwrap_or_default().unix_ms,
             exit: None,
+            evidence: None,
+            tenant: job.tenant.into(),
         }
     }
 
@@ -172,10 +205,19 @@ impl State {
     }
 
     pub fn tenant_view(&self, name: &str) -> public::Tenant {
-        let Tenant { weight, quota, grants, usage } = self.records.tenants[name].clone();
-        let keys = self.records.keys.values().filter(|key| key.tenant == name).cloned().collect();
-        let in_use = Some(self.index.accounts[name].in_use());
-        public::Tenant { name: name.into(), weight, quota, in_use, grants, keys, usage }
+        let tenant = &self.records.tenants[name];
+        public::Tenant {
+            name: name.into(),
+            weight: tenant.weight,
+            quota: tenant.quota,
+            in_use: Some(self.index.accounts[name].in_use()),
+            grants: tenant.grants.clone(),
+            keys: self.records.keys.values().filter(|key| key.tenant == name).cloned().collect(),
+            usage: tenant.usage,
+            secrets: tenant.secrets.values().map(|sealed| sealed.rules().clone()).collect(),
+            reactions: tenant.reactions,
+            agents: tenant.agents.values().cloned().collect(),
+        }
     }
 
     pub fn node_views(&self, mut presence: Presence) -> Vec<Node> {
@@ -196,6 +238,7 @@ impl State {
             let (pools, load) =
                 (presence.workers.remove(&worker.name), &self.index.loads[number as usize]);
             let state = match pools {
+                _ if worker.quarantined => "quarantined",
                 _ if worker.lost => "lost",
                 None => "unreachable",
                 Some(_) if worker.cordoned => "cordoned",
@@ -218,7 +261,7 @@ impl State {
 }
 
 impl From<Finished> for Sandbox {
-    fn from(Finished { spec, task, created_unix_ms, result, .. }: Finished) -> Self {
+    fn from(Finished { tenant, spec, task, created_unix_ms, result, .. }: Finished) -> Self {
         let result = result.unwrap_or_default();
         let (id, worker, isolation, exit) =
             (result.id, result.worker, result.isolation, result.exit);
@@ -231,6 +274,8 @@ impl From<Finished> for Sandbox {
             isolation,
             created_unix_ms,
             exit,
+            evidence: None,
+            tenant,
         }
     }
 }

@@ -3,16 +3,18 @@
 //! ```text
 //! format       the version of all that follows
 //! identity     keys and certificate
+//! secrets.key  the keys that seal secrets, which are nowhere else
 //! checkpoint   the state at one log index
 //! raft/        the Raft log
 //! synced       how much of the log has been promised to others
-//! archive/     tasks, results and blobs; what came after the checkpoint is redone from the log
+//! archive/     tasks, results, blobs and the audit log; what followed the checkpoint is redone
 //! index/       finds ended singles in the archive, and can always be rebuilt from it
 //! ```
 
 mod archive;
 pub mod backup;
 mod history;
+mod keyring;
 pub(crate) mod parcels;
 mod wal;
 
@@ -27,6 +29,7 @@ use prost::Message;
 
 pub(crate) use self::archive::Archive;
 pub(crate) use self::history::History;
+pub(crate) use self::keyring::{Keyring, SealingKey};
 use self::wal::Wal;
 use crate::format::{self, Checkpoint, Records};
 use crate::frame;
@@ -46,10 +49,19 @@ pub(crate) fn lock(dir: &Path) -> Result<File> {
 pub(crate) fn check_format(version: u32) -> Result<()> {
     let ours = format::VERSION;
     ensure!(
-        version == ours,
+        (1..=ours).contains(&version),
         "the data has format {version}, and this release reads format {ours}; use a newer mayfly"
     );
     Ok(())
+}
+
+/// From here on, an older release refuses the folder.
+pub(crate) fn claim(dir: &Path) -> Result<()> {
+    let (path, ours) = (dir.join("format"), format!("{}\n", format::VERSION));
+    if fs::read_to_string(&path).is_ok_and(|found| found == ours) {
+        return Ok(());
+    }
+    durable::replace(&path, ours)
 }
 
 pub(crate) fn is_in_use(dir: &Path) -> bool {
@@ -79,13 +91,9 @@ impl Store {
                 Self { dir: dir.into(), wal, archive: Archive::open(dir)?, checkpoint_index };
             Ok((store, Recovered { checkpoint, hard_state, terms }))
         };
-        let opened = open().map_err(|error| {
+        open().map_err(|error| {
             anyhow::anyhow!("can't open the data in {}: {error:#}; {REMEDY}", dir.display())
-        })?;
-        if !was_used {
-            durable::replace(&dir.join("format"), format!("{}\n", format::VERSION))?;
-        }
-        Ok(opened)
+        })
     }
 
     pub fn checkpoint(&self) -> Result<Checkpoint> {

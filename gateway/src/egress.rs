@@ -1,0 +1,99 @@
+//! Changes to what a live sandbox may reach, and to secrets.
+
+use mayfly_proto::fleet::{Police, Policy};
+use mayfly_proto::id::{SecretName, TenantName};
+use mayfly_proto::public::{Sandbox, SecretRequest, SetEgressRequest, SetSecretRequest};
+use mayfly_proto::types::Egress;
+use mayfly_proto::unix_ms;
+use mayfly_scheduler::Found;
+use mayfly_scheduler::format::SetEgress;
+use mayfly_scheduler::format::command::Op;
+use tokio::time::{Instant, sleep, timeout_at};
+use tonic::Status;
+
+use crate::Gateway;
+use crate::auth::Caller;
+use crate::run::{EXEC_PATIENCE, REDIAL_PAUSE};
+use crate::singles::{Stage, has_ended};
+
+/// The caller's own, unless it names another.
+fn owner(caller: &Caller, tenant: String) -> Result<String, Status> {
+    if tenant.is_empty() {
+        return Ok(caller.tenant.clone());
+    }
+    tenant.parse::<TenantName>()?;
+    caller.reaches(&tenant).then_some(tenant).ok_or_else(|| {
+        Status::permission_denied("another tenant's secrets take a key with the `admin` scope")
+    })
+}
+
+impl Gateway {
+    pub async fn set_egress(
+        &self,
+        caller: &Caller,
+        SetEgressRequest { id, egress }: SetEgressRequest,
+    ) -> Result<Sandbox, Status> {
+        let egress = egress.map_or(Ok(None), Egress::resolved)?;
+        self.live_sandbox(caller, &id).await?;
+        if let Some(egress) = &egress {
+            let objection = self.scheduler.state().records.tenants[&caller.tenant]
+                .egress_objection(egress, unix_ms());
+            objection.map_or(Ok(()), |objection| Err(Status::permission_denied(objection)))?;
+            self.scheduler.require_keys(&caller.tenant, &egress.secrets).await?;
+        }
+        let change = Op::SetEgress(SetEgress { id: id.clone(), egress });
+        let version = self.scheduler.propose(&caller.key, change).await?;
+        self.await_policy(caller, &id, version.parse().expect("the answer is a version")).await?;
+        self.live_sandbox(caller, &id).await
+    }
+
+    async fn live_sandbox(&self, caller: &Caller, id: &str) -> Result<Sandbox, Status> {
+        match self.look_at(caller, id).await? {
+            Found::Live(sandbox) => Ok(sandbox),
+            Found::Finished(ended) => {
+                Err(has_ended(id, ended.result.unwrap_or_default().exit.as_ref()))
+            }
+        }
+    }
+
+    /// A sandbox that is on no worker has no old policy in force.
+    async fn await_policy(&self, caller: &Caller, id: &str, version: u32) -> Result<(), Status> {
+        let deadline = Instant::now() + EXEC_PATIENCE;
+        while let Stage::Placed(target) = self.stage(caller, id).await? {
+            if Instant::now() >= deadline {
+                return Err(Status::failed_precondition(format!(
+                    "the new policy is stored, but {}, which runs {id}, is unreachable; the old one may hold until it is back",
+                    target.worker
+                )));
+            }
+            let policy = Some(Policy { version, ..Policy::default() });
+            let police = Police { attempt: Some(target.attempt.clone()), policy };
+            let mut worker = self.worker(&target)?;
+            if let Ok(Ok(_)) = timeout_at(deadline, worker.await_policy(police)).await {
+                break;
+            }
+            sleep(REDIAL_PAUSE).await;
+        }
+        Ok(())
+    }
+
+    pub async fn set_secret(
+        &self,
+        caller: &Caller,
+        SetSecretRequest { tenant, secret, value }: SetSecretRequest,
+    ) -> Result<(), Status> {
+        let (tenant, secret) =
+            (owner(caller, tenant)?, secret.unwrap_or_default().resolved(&value)?);
+        self.scheduler.set_secret(&caller.key, tenant, &secret, &value).await
+    }
+
+    pub async fn delete_secret(
+        &self,
+        caller: &Caller,
+        SecretRequest { tenant, name }: SecretRequest,
+    ) -> Result<(), Status> {
+        name.parse::<SecretName>()?;
+        let secret = SecretRequest { tenant: owner(caller, tenant)?, name };
+        self.scheduler.propose(&caller.key, Op::DeleteSecret(secret)).await.map(drop)
+    }
+}

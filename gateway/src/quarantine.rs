@@ -1,0 +1,128 @@
+//! Quarantining a VM, and the evidence that its worker then keeps.
+
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use mayfly_proto::fleet::EvidenceOf;
+use mayfly_proto::limits::{Invalid, MAX_REASON_BYTES, require};
+use mayfly_proto::public::{QuarantineRequest, Sandbox, SandboxState};
+use mayfly_proto::types::BlobPiece;
+use mayfly_scheduler::format::Stop;
+use mayfly_scheduler::format::command::Op;
+use tokio::time::timeout;
+use tonic::{Code, Response, Status};
+
+use crate::Gateway;
+use crate::auth::Caller;
+use crate::run::EXEC_PATIENCE;
+use crate::workers::Target;
+
+pub fn check_reason(reason: &str) -> Result<(), Invalid> {
+    require(reason.len() <= MAX_REASON_BYTES, || {
+        format!("a reason has at most {MAX_REASON_BYTES} bytes")
+    })
+}
+
+fn out_of_reach(Sandbox { worker, tenant, id, .. }: &Sandbox) -> Status {
+    Status::failed_precondition(format!(
+        "{worker} is out of reach; the evidence is evidence/{tenant}/{id}.tar in its data folder"
+    ))
+}
+
+/// A failure to get through is final, so that the caller hears of it at once.
+async fn ask<T>(
+    kept: &Sandbox,
+    call: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T, Status> {
+    match timeout(EXEC_PATIENCE, call).await {
+        Ok(Ok(answer)) => Ok(answer.into_inner()),
+        Ok(Err(status))
+            if !matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled) =>
+        {
+            Err(Status::new(status.code(), format!("{}: {}", kept.worker, status.message())))
+        }
+        _ => Err(out_of_reach(kept)),
+    }
+}
+
+impl Gateway {
+    fn evidence(&self, caller: &Caller, id: &str) -> Option<Sandbox> {
+        let state = self.scheduler.state();
+        state.records.evidence.get(id).filter(|kept| caller.reaches(&kept.tenant)).cloned()
+    }
+
+    pub fn with_evidence(&self, ended: Sandbox) -> Sandbox {
+        self.scheduler.state().records.evidence.get(&ended.id).cloned().unwrap_or(ended)
+    }
+
+    pub async fn quarantine_sandbox(
+        &self,
+        caller: &Caller,
+        QuarantineRequest { id, reason }: QuarantineRequest,
+    ) -> Result<Sandbox, Status> {
+        check_reason(&reason)?;
+        let batch = id.split_once('-').map(|(batch, _)| batch);
+        let live = self.scheduler.state().sandbox_view(&id);
+        let Some(live) = live.filter(|live| caller.reaches(&live.tenant)) else {
+            return match (self.evidence(caller, &id), batch) {
+                (Some(kept), _) => Ok(kept),
+                (None, Some(_)) => Err(Status::not_found(format!("no task {id:.64?} is running"))),
+                (None, None) => self.await_end(caller, &id).await.map(Into::into),
+            };
+        };
+        let stop = Op::Quarantine(Stop { id: id.clone(), reason });
+        self.scheduler.propose(&caller.key, stop).await?;
+        let ended = match batch {
+            Some(batch) => {
+                let mut watch = self.scheduler.watch(batch);
+                while self.scheduler.state().is_being_quarantined(&id) {
+                    self.still_allowed(caller)?;
+                    watch.changed().await?;
+                }
+                Sandbox { state: SandboxState::Ended.into(), ..live }
+            }
+            None => {
+                self.await_end(&Caller { tenant: live.tenant, ..caller.clone() }, &id).await?.into()
+            }
+        };
+        Ok(self.with_evidence(ended))
+    }
+
+    pub async fn read_evidence(
+        &self,
+        caller: Caller,
+        id: &str,
+    ) -> Result<BoxStream<'static, Result<BlobPiece, Status>>, Status> {
+        let kept = self.evidence(&caller, id);
+        let kept =
+            kept.ok_or_else(|| Status::not_found(format!("there is no evidence of {id:.64?}")))?;
+        let target = self
+            .scheduler
+            .state()
+            .worker_named(&kept.worker)
+            .and_then(|worker| Target::new(id, 0, worker));
+        let mut worker = self.worker(&target.ok_or_else(|| out_of_reach(&kept))?)?;
+        let file = EvidenceOf { tenant: kept.tenant.clone(), id: id.into() };
+        let pieces = ask(&kept, worker.read_evidence(file)).await?;
+        self.note(&caller, "read-evidence", &kept.tenant, id).await?;
+        // The committed digest, since the file may have been changed on its worker.
+        let mut digest = kept.evidence.unwrap_or_default().digest;
+        let pieces = pieces
+            .map(move |piece| Ok(BlobPiece { digest: std::mem::take(&mut digest), ..piece? }));
+        Ok(self.while_allowed(caller, pieces))
+    }
+
+    /// A worker that is out of the fleet for good keeps its file, and only the record goes.
+    pub async fn delete_evidence(&self, caller: &Caller, id: &str) -> Result<(), Status> {
+        let Some(kept) = self.evidence(caller, id) else { return Ok(()) };
+        let target = {
+            let state = self.scheduler.state();
+            let worker = state.worker_named(&kept.worker).filter(|worker| !worker.quarantined);
+            worker.map(|worker| Target::new(id, 0, worker).ok_or_else(|| out_of_reach(&kept)))
+        };
+        if let Some(target) = target.transpose()? {
+            let file = EvidenceOf { tenant: kept.tenant.clone(), id: id.into() };
+            ask(&kept, self.worker(&target)?.delete_evidence(file)).await?;
+        }
+        self.scheduler.propose(&caller.key, Op::DeleteEvidence(id.into())).await.map(drop)
+    }
+}

@@ -1,0 +1,66 @@
+//! The step from format 1 to 2. It is an entry in the log, so that every replica takes it at the
+//! same place, and replays all that came before by the old rules.
+
+use mayfly_proto::public::change::Change as Kind;
+use mayfly_proto::types::{Reactions, Spec};
+use tonic::Status;
+
+use super::State;
+use crate::format::VERSION;
+use crate::format::command::Op;
+
+impl Op {
+    /// Whether a leader of format 1 would log something else in its place.
+    pub(crate) fn needs_upgrade(&self) -> bool {
+        let is_new = |spec: &Spec| spec.egress.is_some() || !spec.agent.is_empty();
+        match self {
+            Self::Submit(submit) => submit.single.iter().flat_map(|one| &one.spec).any(is_new),
+            Self::CreateBatch(batch) => batch.shapes.iter().any(is_new),
+            Self::Administer(change) => match &change.change {
+                Some(Kind::SetTenant(tenant)) => {
+                    tenant.reactions.unwrap_or_default() != Reactions::default()
+                }
+                Some(Kind::SetGrant(change)) => change
+                    .grant
+                    .iter()
+                    .any(|grant| !grant.allow.is_empty() || !grant.controls.is_empty()),
+                Some(Kind::AddKey(key)) => !key.owner.is_empty(),
+                change => matches!(change, Some(Kind::QuarantineNode(_))),
+            },
+            op => matches!(
+                op,
+                Self::SetEgress(_)
+                    | Self::Quarantine(_)
+                    | Self::DeleteEvidence(_)
+                    | Self::SetSecret(_)
+                    | Self::DeleteSecret(_)
+                    | Self::Testify(_)
+                    | Self::Note(_)
+            ),
+        }
+    }
+}
+
+impl State {
+    pub fn is_upgraded(&self) -> bool {
+        self.records.format >= 2
+    }
+
+    pub(crate) fn require_upgraded(&self) -> Result<(), Status> {
+        self.is_upgraded().then_some(()).ok_or_else(|| {
+            Status::unavailable(
+                "the leading scheduler runs a release that can't do this; finish upgrading the schedulers",
+            )
+        })
+    }
+
+    pub(super) fn upgrade(&mut self, format: u32) {
+        assert!(format <= VERSION, "the log goes on in format {format}; upgrade this scheduler");
+        self.records.format = self.records.format.max(format);
+    }
+
+    /// Format 1 did not keep the key behind a job.
+    pub(super) fn key_to_keep(&self, key: String) -> String {
+        if self.is_upgraded() { key } else { String::new() }
+    }
+}
