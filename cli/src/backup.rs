@@ -2,16 +2,16 @@
 
 use std::fs::File;
 use std::io::BufReader;
-use std::path::{Path, PathBuf, absolute};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use mayfly_proto::id::NodeName;
 use mayfly_scheduler::backup;
-use tempfile::NamedTempFile;
 
 use crate::daemon::name_or_default;
 use crate::daemon::scheduler::DEFAULT_FLEET_ADDRESS;
+use crate::draft::Draft;
 use crate::{connect, terminal};
 
 #[derive(clap::Subcommand)]
@@ -65,20 +65,14 @@ pub async fn run(action: Action) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// An earlier backup of the same name stays until this one is whole and synced.
 async fn save(file: &Path, dir: Option<&Path>) -> Result<()> {
-    // The rename would replace a device or a link, such as /dev/stdout.
-    ensure!(!file.symlink_metadata().is_ok_and(|meta| !meta.is_file()), "it is not a plain file");
-    let folder = absolute(file)?.with_file_name("");
-    let draft = NamedTempFile::new_in(&folder)?;
+    let draft = Draft::of(file)?;
     match dir {
         Some(dir) => {
-            let index = backup::from_folder(dir, draft.as_file())?;
+            let index = backup::from_folder(dir, draft.file())?;
             terminal::complain(format_args!("this scheduler's log ends at entry {index}"));
         }
-        None => connect::client()?.backup(draft.as_file()).await?,
+        None => connect::client()?.backup(draft.file()).await?,
     }
-    draft.as_file().sync_all()?;
-    draft.persist(file)?;
-    Ok(File::open(folder)?.sync_all()?)
+    draft.keep()
 }

@@ -4,9 +4,12 @@ use anyhow::{Context, Result};
 use mayfly_client::{Client, Config};
 
 pub fn client() -> Result<Client> {
-    let config = Config::from_env()?.context(
+    Ok(Client::new(&config()?)?)
+}
+
+pub fn config() -> Result<Config> {
+    Config::from_env()?.context(
         "MAYFLY_URL is not set; set it to a fleet's URL, or start a local fleet with `mayfly dev` \
          and source its env file",
-    )?;
-    Ok(Client::new(&config)?)
+    )
 }

@@ -19,7 +19,7 @@ pub trait Row: Serialize {
 pub struct Listing {
     /// Print a JSON array
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 impl Listing {
@@ -27,8 +27,20 @@ impl Listing {
         if self.json {
             terminal::print_line(serde_json::to_string_pretty(rows)?)
         } else {
-            terminal::write(io::stdout(), &table(rows)?)
+            print_table(rows)
         }
+    }
+}
+
+pub fn print_table(rows: &[impl Row]) -> Result<()> {
+    terminal::write(io::stdout(), &table(rows)?)
+}
+
+/// As much of a list as fits in a cell.
+pub fn brief(items: &[String]) -> String {
+    match items.split_at_checked(3) {
+        Some((first, rest @ [_, _, ..])) => format!("{} and {} more", first.join(","), rest.len()),
+        _ => items.join(","),
     }
 }
 

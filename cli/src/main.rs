@@ -1,18 +1,23 @@
 //! The `mayfly` binary.
 
+mod audit;
 mod backup;
 mod batch;
 mod connect;
 mod daemon;
 mod dev;
 mod doctor;
+mod draft;
+mod egress;
 mod files;
+mod inventory;
 mod listing;
 mod node;
 mod options;
 mod report;
 mod run;
 mod sandbox;
+mod secret;
 mod tenant;
 mod terminal;
 mod units;
@@ -41,6 +46,13 @@ enum Cli {
     /// Manage tenants, with their keys, grants and quotas
     #[command(subcommand)]
     Tenant(tenant::Action),
+    /// Manage credentials that are added to a VM's requests, and never enter it
+    #[command(subcommand)]
+    Secret(secret::Action),
+    /// Search, export or verify the log of what ran, what it reached, and what was changed
+    Audit(audit::Args),
+    /// List every key and agent label that can run code, and how far each can reach
+    Inventory(listing::Listing),
     /// See and manage the fleet's schedulers and workers
     #[command(subcommand)]
     Node(node::Action),
@@ -74,6 +86,9 @@ fn main() -> ExitCode {
         Ok(Cli::Sandbox(action)) => as_client(sandbox::run(action)),
         Ok(Cli::Batch(action)) => as_client(batch::run(action)),
         Ok(Cli::Tenant(action)) => as_client(tenant::run(action)),
+        Ok(Cli::Secret(action)) => as_client(secret::run(action)),
+        Ok(Cli::Audit(args)) => as_client(audit::run(args)),
+        Ok(Cli::Inventory(listing)) => as_client(inventory::run(listing)),
         Ok(Cli::Node(action)) => as_client(node::run(action)),
         Ok(Cli::Dev(args)) => as_client(dev::run(args)),
         Ok(Cli::Scheduler(args)) => daemon::scheduler::run(args),

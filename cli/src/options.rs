@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::NonEmptyStringValueParser;
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 use mayfly_proto::saturate;
 use mayfly_proto::types::{self, Command, Spec};
 
+use crate::egress::EgressOptions;
 use crate::files::Transfer;
 use crate::units;
 
@@ -32,6 +33,11 @@ pub struct SpecOptions {
     /// Run only on a worker that has this label
     #[arg(long = "label", value_name = "LABEL")]
     labels: Vec<String>,
+    /// Whatever wrote the code, for the audit log and the inventory
+    #[arg(long, value_name = "LABEL")]
+    agent: Option<String>,
+    #[command(flatten)]
+    pub egress: EgressOptions,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum, serde::Deserialize)]
@@ -53,7 +59,11 @@ impl From<Profile> for i32 {
 }
 
 impl SpecOptions {
-    pub fn spec(self) -> Spec {
+    pub fn spec(self) -> Result<Spec> {
+        Ok(Spec { egress: self.egress.policy()?, ..self.without_egress() })
+    }
+
+    pub fn without_egress(self) -> Spec {
         Spec {
             template: self.template.unwrap_or_default(),
             cpus: self.cpus.unwrap_or_default(),
@@ -61,6 +71,8 @@ impl SpecOptions {
             disk_mib: self.disk.unwrap_or_default(),
             profile: self.profile.into(),
             labels: self.labels,
+            egress: None,
+            agent: self.agent.unwrap_or_default(),
         }
     }
 }
@@ -130,6 +142,16 @@ pub struct Priority {
     /// Higher goes first, among your tenant's waiting work
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
     pub priority: i32,
+}
+
+/// Parses an enum of the contract by the names that every interface uses.
+pub fn one_of<T: Copy + Send + Sync + 'static>(
+    all: [T; 3],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(all.map(name)).map(move |text| {
+        all.into_iter().find(|&one| name(one) == text).expect("clap has checked it")
+    })
 }
 
 fn variable(text: &str) -> Result<(String, String)> {

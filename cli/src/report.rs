@@ -1,11 +1,17 @@
 //! How a command ended, for programs and for people.
 
 use std::borrow::Cow;
+use std::net::Ipv4Addr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mayfly_proto::types::{Exit, Outcome, RunResult};
+use mayfly_proto::egress::host_name;
+use mayfly_proto::types::{Alert, Denial, Exit, Outcome, RunResult};
 use serde::Serialize;
 use serde_json::value::RawValue;
+
+/// A worker's reason for a denial that one more rule would lift.
+const NOT_ALLOWED: &str = "the policy does not allow it";
+const SHOWN_DENIALS: usize = 5;
 
 /// A batch's line may name its task with a number, which is given back digit for digit.
 #[derive(Serialize)]
@@ -31,6 +37,8 @@ pub struct Report<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     stderr_base64: Option<String>,
     truncated: bool,
+    denied: Vec<DenialRow>,
+    alerts: Vec<AlertRow>,
     attempts: u32,
     worker: &'a str,
     isolation: Option<&'static str>,
@@ -41,10 +49,29 @@ pub struct Report<'a> {
     run_ms: f64,
 }
 
+#[derive(Serialize)]
+struct DenialRow {
+    target: String,
+    reason: String,
+}
+
+#[derive(Serialize)]
+struct AlertRow {
+    tripwire: Option<&'static str>,
+    severity: &'static str,
+    detail: String,
+}
+
 impl<'a> Report<'a> {
     pub fn new(result: &'a RunResult, stdout: &'a [u8], stderr: &'a [u8]) -> Self {
         let exit = result.exit.clone().unwrap_or_default();
         let millis = |micros: u64| micros as f64 / 1000.0;
+        let denial = |Denial { target, reason }| DenialRow { target, reason };
+        let alert = |alert: Alert| AlertRow {
+            tripwire: alert.tripwire().name(),
+            severity: alert.tripwire().severity().name(),
+            detail: alert.detail,
+        };
         Self {
             id: Id::Text(&result.id),
             outcome: exit.outcome().name(),
@@ -56,6 +83,8 @@ impl<'a> Report<'a> {
             stdout_base64: exact(stdout),
             stderr_base64: exact(stderr),
             truncated: exit.truncated,
+            denied: exit.denied.into_iter().map(denial).collect(),
+            alerts: exit.alerts.into_iter().map(alert).collect(),
             attempts: result.attempts,
             worker: &result.worker,
             isolation: result.isolation().name(),
@@ -87,6 +116,37 @@ pub fn explain(exit: &Exit) -> Option<String> {
     Some(format!("{}: {}", exit.outcome().name(), reason.unwrap_or(usual)))
 }
 
+/// What the VM was refused, and what would allow it. It holds a guest's text.
+pub fn denials(exit: &Exit, in_sandbox: bool) -> Vec<String> {
+    let (shown, rest) = exit.denied.split_at(exit.denied.len().min(SHOWN_DENIALS));
+    let mut lines = Vec::from_iter(
+        shown
+            .iter()
+            .map(|Denial { target, reason }| format!("denied {target:.300}: {reason:.300}")),
+    );
+    if !rest.is_empty() {
+        lines.push(format!("denied {} more; --json lists them", rest.len()));
+    }
+    let fixable =
+        shown.iter().filter(|denial| denial.reason == NOT_ALLOWED && is_one_host(&denial.target));
+    let rules = Vec::from_iter(fixable.map(|denial| &*denial.target)).join(",");
+    match (&*rules, in_sandbox) {
+        ("", _) => {}
+        (_, false) => lines.push(format!("if it should get there, add --allow {rules}")),
+        (_, true) => lines.push(format!(
+            "if it should get there, run `mayfly sandbox egress` with the sandbox's rules and --allow {rules}"
+        )),
+    }
+    lines
+}
+
+/// Advice gets pasted into a shell, so a guest must not be able to make it say more than this.
+fn is_one_host(target: &str) -> bool {
+    let (host, port) = target.split_once(':').unwrap_or((target, "1"));
+    let is_name = host_name(host).is_some() && !host.starts_with('-');
+    (is_name || host.parse::<Ipv4Addr>().is_ok()) && port.parse::<u16>().is_ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -102,6 +162,24 @@ mod tests {
         );
         assert_eq!((&json["stderr"], json.get("stderr_base64")), (&"é".into(), None));
         assert_eq!((&json["exit_code"], &json["run_ms"]), (&3.into(), &1.5.into()));
+    }
+
+    #[test]
+    fn advice_names_only_single_hosts_that_a_rule_would_open() {
+        let denied = [
+            ("a.test", NOT_ALLOWED),
+            ("*.test", NOT_ALLOWED),
+            ("udp://192.0.2.1:123", NOT_ALLOWED),
+            ("b.test:443", "too many connections"),
+            ("192.0.2.1:22", NOT_ALLOWED),
+            ("c.test", NOT_ALLOWED),
+        ];
+        let denied =
+            denied.map(|(target, reason)| Denial { target: target.into(), reason: reason.into() });
+        let lines = denials(&Exit { denied: denied.into(), ..Exit::default() }, false);
+        assert_eq!(lines[3], "denied b.test:443: too many connections");
+        assert!(lines[5].contains("1 more") && lines[6].ends_with(" --allow a.test,192.0.2.1:22"));
+        assert!(denials(&Exit::with_code(1), false).is_empty());
     }
 
     #[test]

@@ -1,9 +1,13 @@
-//! Sizes and durations as people write them. Zero is refused, as the wire takes it for "the default".
+//! Sizes, durations and times as people write them. Zero is refused, as the wire takes it for "the default".
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
 use mayfly_proto::limits::MIB;
+use mayfly_proto::{saturate, unix_ms};
 
 /// `512M`, `512MiB`, `1.5G`, or a bare count of bytes. Every unit is a power of 1024.
 pub fn bytes(text: &str) -> Result<u64> {
@@ -12,6 +16,13 @@ pub fn bytes(text: &str) -> Result<u64> {
         size.with_context(|| format!("{text:?} is not a size; write one like 512M or 2G"))?;
     ensure!(size > 0, "a size must be more than zero");
     Ok(size)
+}
+
+/// `10M` or `10M/s`.
+pub fn bytes_a_second(text: &str) -> Result<u64> {
+    let in_bits = ["bit", "bit/s", "bps"].iter().any(|unit| text.ends_with(unit));
+    ensure!(!in_bits, "a bandwidth is in bytes a second; write one like 10M");
+    bytes(text.strip_suffix("/s").unwrap_or(text))
 }
 
 /// A size in whole MiB, rounded up. It needs a unit, since 512 could mean bytes or MiB.
@@ -30,6 +41,29 @@ pub fn duration(text: &str) -> Result<Duration> {
     parsed.with_context(|| format!("{text:?} is not a duration; write one like 30s or 1m30s"))
 }
 
+/// The start of a time that is given as `2h` ago, `2030-01-31` or `2030-01-31T09:00:00Z`.
+pub fn since(text: &str) -> Result<u64> {
+    let text = text.trim();
+    if let Ok(ago) = duration(text.strip_suffix(" ago").unwrap_or(text)) {
+        return Ok(unix_ms().saturating_sub(saturate(ago.as_millis())));
+    }
+    // Eight digits would pass for a date, and might be meant as seconds.
+    let time = Some(text).filter(|text| text.contains('-')).and_then(|text| {
+        let in_utc = || Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
+        text.parse::<Timestamp>().ok().or_else(in_utc)
+    });
+    let time = time.with_context(|| {
+        format!("{text:?} is not a time; write how long ago, like 2h, or 2030-01-31 or 2030-01-31T09:00:00Z")
+    })?;
+    Ok(time.as_millisecond().try_into().unwrap_or_default())
+}
+
+/// The same, but a date stands for its end.
+pub fn until(text: &str) -> Result<u64> {
+    let is_date = text.contains('-') && !text.contains([':', 'T', 't']);
+    Ok((since(text)? + if is_date { 86_399_999 } else { 0 }).max(1))
+}
+
 pub fn show_mebibytes(size: u64) -> String {
     match size {
         1024.. if size.is_multiple_of(1024) => format!("{}G", size / 1024),
@@ -38,10 +72,17 @@ pub fn show_mebibytes(size: u64) -> String {
 }
 
 pub fn show_time(unix_ms: u64) -> String {
+    humantime::format_rfc3339_seconds(showable(unix_ms)).to_string()
+}
+
+pub fn show_exact_time(unix_ms: u64) -> String {
+    humantime::format_rfc3339_millis(showable(unix_ms)).to_string()
+}
+
+fn showable(unix_ms: u64) -> SystemTime {
     // RFC 3339 has no years past 9999.
     const LAST_UNIX_MS: u64 = 253_402_300_799_000;
-    let time = UNIX_EPOCH + Duration::from_millis(unix_ms.min(LAST_UNIX_MS));
-    humantime::format_rfc3339_seconds(time).to_string()
+    UNIX_EPOCH + Duration::from_millis(unix_ms.min(LAST_UNIX_MS))
 }
 
 /// To the second, rounded up.
@@ -78,9 +119,23 @@ mod tests {
     }
 
     #[test]
+    fn a_time_is_a_duration_ago_a_date_or_a_moment() {
+        for text in ["2030-01-31T09:00:00Z", "2030-01-31T10:30:00+01:30", "2030-01-31 09:00"] {
+            assert_eq!(show_exact_time(until(text).unwrap()), "2030-01-31T09:00:00.000Z", "{text}");
+        }
+        assert_eq!(show_exact_time(since("2030-01-31").unwrap()), "2030-01-31T00:00:00.000Z");
+        assert_eq!(show_exact_time(until("2030-01-31").unwrap()), "2030-01-31T23:59:59.999Z");
+        assert!(since("2h").unwrap().abs_diff(unix_ms() - 7_200_000) < 60_000);
+        for text in ["", "20300131", "01/02/2030", "2030-02-30", "-2h"] {
+            assert!(refusal(since(text)).contains("not a time"), "{text}");
+        }
+    }
+
+    #[test]
     fn what_is_ambiguous_is_refused() {
         assert!(refusal(mebibytes("512")).contains("512M"));
         assert!(refusal(mebibytes("0M")).contains("more than zero"));
+        assert!(refusal(bytes_a_second("10Mbps")).contains("bytes a second"));
         assert!(refusal(duration("30")).contains("30s"));
         assert!(refusal(duration("0s")).contains("1ms or more"));
         assert!(refusal(duration("10us")).contains("1ms or more"));

@@ -1,12 +1,12 @@
-//! Bytes that travel in pieces: blobs and backups.
+//! Bytes that travel in pieces: blobs, backups and evidence.
 
 use std::fs::File;
 use std::io::{Seek, Write};
 
 use bytes::Bytes;
-use mayfly_proto::id;
+use mayfly_proto::id::{self, SandboxId};
 use mayfly_proto::limits::MAX_BLOB_PIECE;
-use mayfly_proto::public::BlobRequest;
+use mayfly_proto::public::{BlobRequest, SandboxRequest};
 use mayfly_proto::types::{BlobPiece, Empty};
 use tonic::{Response, Status, Streaming};
 
@@ -29,7 +29,7 @@ impl Client {
     pub async fn get_blob(&self, digest: &str) -> Result<Bytes, Error> {
         let call =
             |mut rpc: Rpc| async move { rpc.get_blob(BlobRequest { digest: digest.into() }).await };
-        let data = self.download(call, || Ok(Vec::new())).await?;
+        let (data, _) = self.download(call, || Ok(Vec::new())).await?;
         if id::digest(&data) != digest {
             return Err(Error::Protocol(format!("the blob {digest} does not match its digest")));
         }
@@ -37,17 +37,26 @@ impl Client {
     }
 
     /// Overwrites `file` with a backup of every write that was acknowledged before this call.
-    pub async fn backup(&self, mut file: &File) -> Result<(), Error> {
-        let empty = move || file.set_len(0).and_then(|()| file.rewind()).map(|()| file);
-        self.download(|mut rpc| async move { rpc.backup(Empty {}).await }, empty).await.map(drop)
+    pub async fn backup(&self, file: &File) -> Result<(), Error> {
+        let call = |mut rpc: Rpc| async move { rpc.backup(Empty {}).await };
+        self.download(call, || emptied(file)).await.map(drop)
     }
 
-    /// A stream that breaks starts again, into a writer that `empty` gives.
+    /// Overwrites `file` with a quarantined VM's archive, and returns the digest that it must have.
+    pub async fn read_evidence(&self, id: &SandboxId, file: &File) -> Result<String, Error> {
+        let call = |mut rpc: Rpc| async move {
+            rpc.read_evidence(SandboxRequest { id: id.to_string() }).await
+        };
+        Ok(self.download(call, || emptied(file)).await?.1)
+    }
+
+    /// A stream that breaks starts again, into a writer that `empty` gives. Also returns the
+    /// digest in the first piece.
     async fn download<To: Write, Reply>(
         &self,
         call: impl Fn(Rpc) -> Reply,
         mut empty: impl FnMut() -> std::io::Result<To>,
-    ) -> Result<To, Error>
+    ) -> Result<(To, String), Error>
     where
         Reply: Future<Output = Result<Response<Streaming<BlobPiece>>, Status>>,
     {
@@ -56,20 +65,27 @@ impl Client {
             let mut to = empty()?;
             let transfer = attempts.unless_frozen(async {
                 let mut pieces = call(attempts.rpc()).await?.into_inner();
+                let mut digest = None;
                 while let Some(piece) = pieces.message().await? {
+                    digest.get_or_insert(piece.digest);
                     if let Err(error) = to.write_all(&piece.data) {
                         return Ok(Err(error));
                     }
                 }
-                Ok(Ok(()))
+                Ok(Ok(digest.unwrap_or_default()))
             });
             match transfer.await {
                 Ok(written) => {
                     attempts.connected();
-                    return Ok(written.map(|()| to)?);
+                    return Ok(written.map(|digest| (to, digest))?);
                 }
                 Err(status) => attempts.failed(&status).await?,
             }
         }
     }
+}
+
+fn emptied(mut file: &File) -> std::io::Result<&File> {
+    file.set_len(0)?;
+    file.rewind().map(|()| file)
 }

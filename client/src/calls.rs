@@ -10,11 +10,11 @@ use mayfly_proto::limits::MAX_REQUEST_BYTES;
 use mayfly_proto::public::change::Change as Kind;
 use mayfly_proto::public::open::Target;
 use mayfly_proto::public::{
-    Change, CreateSandboxRequest, JoinTokenRequest, NewCommand, NewTask, Node, Sandbox,
-    SandboxRequest, SubmitTaskRequest, TaskResult, Tenant,
+    Change, CreateSandboxRequest, JoinTokenRequest, NewCommand, NewTask, Node, QuarantineRequest,
+    Sandbox, SandboxRequest, SetEgressRequest, SubmitTaskRequest, TaskResult, Tenant,
 };
 use mayfly_proto::saturate;
-use mayfly_proto::types::{Command, CommandRef, Empty, Inputs, Role, Spec};
+use mayfly_proto::types::{Command, CommandRef, Egress, Empty, Inputs, Role, Spec};
 
 use prost::Message;
 use tonic::Code;
@@ -87,6 +87,29 @@ impl Client {
     pub async fn kill_sandbox(&self, id: &SandboxId) -> Result<Sandbox, Error> {
         let request = &SandboxRequest { id: id.to_string() };
         self.retry(|mut rpc| async move { rpc.kill_sandbox(request.clone()).await }).await
+    }
+
+    /// Replaces a sandbox's policy, and returns once its worker enforces the new one.
+    pub async fn set_egress(
+        &self,
+        id: &SandboxId,
+        egress: Option<Egress>,
+    ) -> Result<Sandbox, Error> {
+        let request = &SetEgressRequest { id: id.to_string(), egress };
+        self.retry(|mut rpc| async move { rpc.set_egress(request.clone()).await }).await
+    }
+
+    /// Ends a sandbox or a task, and has its worker keep the VM as evidence.
+    pub async fn quarantine_sandbox(&self, id: &SandboxId, reason: &str) -> Result<Sandbox, Error> {
+        let request = &QuarantineRequest { id: id.to_string(), reason: reason.into() };
+        self.retry(|mut rpc| async move { rpc.quarantine_sandbox(request.clone()).await }).await
+    }
+
+    pub async fn delete_evidence(&self, id: &SandboxId) -> Result<(), Error> {
+        let request = &SandboxRequest { id: id.to_string() };
+        self.retry(|mut rpc| async move { rpc.delete_evidence(request.clone()).await })
+            .await
+            .map(drop)
     }
 
     pub async fn list_sandboxes(&self) -> Result<Vec<Sandbox>, Error> {

@@ -15,6 +15,7 @@
 //! # Ok(()) }
 //! ```
 
+mod audit;
 mod batch;
 mod blob;
 mod calls;
@@ -26,10 +27,12 @@ mod pulse;
 mod results;
 mod retry;
 mod run;
+mod secret;
 mod submitter;
 
 use std::sync::Arc;
 
+pub use audit::{AuditBlocks, AuditRecords};
 pub use config::{Config, Rpc};
 pub use error::Error;
 pub use input::Input;

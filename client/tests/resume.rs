@@ -35,6 +35,9 @@ macro_rules! implement {
             type SubmitTasksStream = Replies<Submitted>;
             type GetBlobStream = Replies<BlobPiece>;
             type BackupStream = Replies<BlobPiece>;
+            type ReadEvidenceStream = Replies<BlobPiece>;
+            type ReadAuditStream = Replies<AuditPage>;
+            type ExportAuditStream = Replies<AuditExport>;
 
             async fn run(&self, request: Request<Streaming<RunFrame>>) -> Reply<Self::RunStream> {
                 assert_eq!(request.metadata().get("authorization").unwrap(), "Bearer key");
@@ -49,6 +52,20 @@ macro_rules! implement {
 
             async fn list_nodes(&self, _: Request<Empty>) -> Reply<NodeList> {
                 Ok(Response::new(NodeList::default()))
+            }
+
+            async fn read_audit(&self, query: Request<AuditQuery>) -> Reply<Self::ReadAuditStream> {
+                let cursor = query.into_inner().cursor;
+                let records = vec![AuditRecord { unix_ms: cursor, ..AuditRecord::default() }];
+                // The stream ends early, once without a word and once with an error.
+                Ok(one_reply(AuditPage { records, cursor: cursor + 1, done: cursor == 2 }, cursor == 1))
+            }
+
+            async fn export_audit(&self, from: Request<AuditCursor>) -> Reply<Self::ExportAuditStream> {
+                let link = |number| Some(AuditLink { number, ..AuditLink::default() });
+                let block = from.into_inner().block.max(5);
+                let (first, next) = (link(5), link(if block == 5 { 7 } else { 8 }));
+                Ok(one_reply(AuditExport { blocks: vec![block.to_string().into()], first, next }, block < 7))
             }
 
             $(async fn $unused(&self, _: Request<$request>) -> Reply<$reply> {
@@ -79,6 +96,22 @@ implement! {
     administer(Change) -> Empty;
     create_join_token(JoinTokenRequest) -> JoinToken;
     backup(Empty) -> Replies<BlobPiece>;
+    set_egress(SetEgressRequest) -> Sandbox;
+    quarantine_sandbox(QuarantineRequest) -> Sandbox;
+    read_evidence(SandboxRequest) -> Replies<BlobPiece>;
+    delete_evidence(SandboxRequest) -> Empty;
+    set_secret(SetSecretRequest) -> Empty;
+    delete_secret(SecretRequest) -> Empty;
+    get_token_keys(Empty) -> TokenKeys;
+}
+
+fn one_reply<T>(reply: T, then_breaks: bool) -> Response<Replies<T>> {
+    let (replies, stream) = mpsc::channel(2);
+    replies.try_send(Ok(reply)).unwrap();
+    if then_breaks {
+        replies.try_send(Err(Status::unavailable("restarting"))).unwrap();
+    }
+    Response::new(ReceiverStream::new(stream))
 }
 
 struct Call {
@@ -209,4 +242,25 @@ async fn a_dead_replica_is_passed_over_and_a_dead_fleet_fails_promptly() {
     client(&[dead, alive]).list_nodes().await.unwrap();
     let error = client(&[dead]).list_nodes().await.unwrap_err();
     assert!(matches!(error, Error::Unreachable { .. }), "{error}");
+}
+
+#[tokio::test]
+async fn the_audit_log_resumes_at_its_cursor() {
+    let (address, _calls) = gateway().await;
+    let (mut pages, mut times) = (client(&[address]).read_audit(AuditQuery::default()), Vec::new());
+    while let Some(records) = pages.next().await.unwrap() {
+        times.extend(records.iter().map(|record| record.unix_ms));
+    }
+    assert_eq!(times, [0, 1, 2]);
+}
+
+#[tokio::test]
+async fn an_export_resumes_at_its_next_block_and_takes_in_what_was_added() {
+    let (address, _calls) = gateway().await;
+    let (mut export, mut blocks) = (client(&[address]).export_audit().await.unwrap(), Vec::new());
+    while let Some(part) = export.next().await.unwrap() {
+        blocks.extend(part);
+    }
+    assert_eq!(blocks, ["5", "6", "7"]);
+    assert_eq!((export.first.number, export.end.number), (5, 8));
 }

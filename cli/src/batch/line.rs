@@ -6,13 +6,14 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mayfly_proto::public::BatchTask;
-use mayfly_proto::types::{Command, File, Inputs, Payload, Spec};
+use mayfly_proto::types::{Command, Egress, File, Inputs, Payload, Spec};
 use mayfly_proto::{TASK_DIR, saturate};
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::blobs::Blobs;
+use super::egress::{Keys, Words};
 use super::id;
 use crate::files::{Transfer, Upload};
 use crate::options::{CommandOptions, Profile, SpecOptions};
@@ -21,6 +22,8 @@ use crate::units;
 /// What the flags give.
 pub struct Defaults {
     spec: Spec,
+    /// It may allow nothing, and hold secrets or limits for the lines that bring their own rules.
+    pub egress: Egress,
     command: Command,
     copy: Vec<Transfer>,
 }
@@ -33,7 +36,9 @@ impl Defaults {
         Inputs::default().resolve(command.clone())?;
         Upload::plan(&options.copy)?;
         command.argv.clear();
-        Ok(Self { spec: spec.spec().resolved()?, command, copy: options.copy })
+        let egress = spec.egress.written();
+        Egress { secrets: Vec::new(), ..egress.clone() }.resolved()?;
+        Ok(Self { spec: spec.without_egress().resolved()?, egress, command, copy: options.copy })
     }
 }
 
@@ -61,6 +66,15 @@ struct Line<'a> {
     max_processes: Option<Value>,
     copy: Option<Vec<String>>,
     output: Option<Vec<String>>,
+    allow: Option<Words>,
+    #[serde(alias = "secret")]
+    secrets: Option<Words>,
+    bandwidth: Option<Value>,
+    max_egress: Option<Value>,
+    max_connections: Option<Value>,
+    max_lookups: Option<Value>,
+    repeatable: Option<bool>,
+    agent: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -76,7 +90,16 @@ pub fn parse(
     blobs: &mut Blobs,
 ) -> Result<(Spec, BatchTask)> {
     let line = Line::read(text)?;
-    let (id, Defaults { spec, command, copy }) = (id::encode(line.id, number)?, defaults);
+    let (id, Defaults { spec, egress, command, copy }) = (id::encode(line.id, number)?, defaults);
+    let keys = Keys {
+        allow: line.allow.map(Words::split),
+        secrets: line.secrets.map(Words::split),
+        bandwidth: amount("bandwidth", line.bandwidth, units::bytes_a_second)?,
+        max_egress: amount("max_egress", line.max_egress, units::bytes)?,
+        max_connections: amount("max_connections", line.max_connections, count)?.map(Into::into),
+        max_lookups: amount("max_lookups", line.max_lookups, count)?.map(Into::into),
+        repeatable: line.repeatable,
+    };
     let spec = Spec {
         template: line.template.unwrap_or_else(|| spec.template.clone()),
         cpus: amount("cpus", line.cpus, count)?.unwrap_or(spec.cpus),
@@ -84,6 +107,8 @@ pub fn parse(
         disk_mib: amount("disk", line.disk, units::mebibytes)?.unwrap_or(spec.disk_mib),
         profile: line.profile.map_or(spec.profile, Into::into),
         labels: line.labels.unwrap_or_else(|| spec.labels.clone()),
+        egress: keys.over(egress)?,
+        agent: line.agent.unwrap_or_else(|| spec.agent.clone()),
     };
     let timeout = amount("timeout", line.timeout, units::duration)?;
     let outputs = transfers("output", line.output)?.map(output_paths).transpose()?;
@@ -211,4 +236,59 @@ fn inline(data: impl Into<bytes::Bytes>) -> Payload {
 
 fn from_base64(encoded: &str) -> Result<Payload> {
     BASE64_STANDARD.decode(encoded).map(inline).context("it is not base64")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        spec: SpecOptions,
+        #[command(flatten)]
+        command: CommandOptions,
+    }
+
+    fn egress(flags: &str, keys: &str) -> Result<Option<Egress>> {
+        let Flags { spec, command } = Flags::parse_from(format!("run {flags}").split_whitespace());
+        let line = format!(r#"{{"command": ["true"], {keys}}}"#);
+        Ok(parse(line.as_bytes(), 1, &Defaults::new(spec, command)?, &mut Blobs::new()?)?.0.egress)
+    }
+
+    #[test]
+    fn each_egress_key_replaces_only_its_own_flag() {
+        let flags = "--allow a.test --secret api --max-lookups 5 --max-connections 6 --repeatable";
+        let keys = r#""allow": "b.test, c.test:443", "max_lookups": 7.0, "repeatable": false"#;
+        let found = egress(flags, keys).unwrap().unwrap();
+        assert_eq!(
+            (found.allow.join(" "), found.secrets.join(" ")),
+            ("b.test c.test:443".into(), "api".into())
+        );
+        assert_eq!((found.max_lookups, found.max_connections, found.repeatable), (7, 6, false));
+        assert_eq!(egress(flags, r#""allow": null"#).unwrap().unwrap().allow, ["a.test"]);
+        assert_eq!(egress(flags, r#""allow": []"#).unwrap(), None);
+    }
+
+    #[test]
+    fn the_flags_secrets_wait_for_a_line_with_rules_but_a_lines_own_need_them() {
+        assert_eq!(egress("--secret api", r#""id": 1"#).unwrap(), None);
+        assert_eq!(
+            egress("--secret api", r#""allow": ["a.test"]"#).unwrap().unwrap().secrets,
+            ["api"]
+        );
+        for keys in
+            [r#""secrets": "api""#, r#""bandwidth": "1M""#, r#""allow": [], "secrets": ["api"]"#]
+        {
+            assert!(egress("", keys).unwrap_err().to_string().contains("`allow`"), "{keys}");
+        }
+        assert!(
+            egress("", r#""allow": true"#)
+                .unwrap_err()
+                .to_string()
+                .starts_with("allow: it must be")
+        );
+    }
 }

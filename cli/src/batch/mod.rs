@@ -6,6 +6,7 @@
 //! ```
 
 mod blobs;
+mod egress;
 mod id;
 mod line;
 mod progress;
@@ -21,9 +22,11 @@ use clap::builder::NonEmptyStringValueParser;
 use mayfly_client::{Client, Error};
 use mayfly_proto::public::{Batch, CreateBatchRequest};
 
+pub use self::id::decode as decode_id;
 use self::line::Defaults;
 use self::progress::{BatchRow, Progress};
 use self::spool::Spool;
+use crate::egress::check_has_effect;
 use crate::listing::Listing;
 use crate::options::{CommandOptions, Priority, SpecOptions};
 use crate::run::signals::{INTERRUPTED, Signals};
@@ -59,7 +62,7 @@ pub enum Action {
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "The options for the VM and the command are defaults, which a line's keys override."
+    after_help = "The options for the VM, the network and the command are defaults, which a line's keys override."
 )]
 pub struct Submission {
     /// JSON Lines, plain or gzipped, such as {"id": 1, "command": ["echo", "hi"]}; - is stdin
@@ -151,7 +154,8 @@ fn judge(batch: &Batch) -> Result<()> {
 
 impl Submission {
     async fn open(self, client: &Client, attended: bool) -> Result<(Batch, Spool)> {
-        let spool = Spool::check(&self.file, &Defaults::new(self.spec, self.command)?)?;
+        let defaults = Defaults::new(self.spec, self.command)?;
+        let spool = Spool::check(&self.file, &defaults)?;
         let request = CreateBatchRequest {
             only_by_key: self.idempotency_key.is_some(),
             idempotency_key: self.idempotency_key.unwrap_or_default(),
@@ -159,6 +163,9 @@ impl Submission {
             attended,
             ..spool.request()
         };
+        if request.shapes.iter().all(|shape| shape.egress.is_none()) {
+            check_has_effect(&defaults.egress, "--allow, or the key `allow`")?;
+        }
         let batch = client.create_batch(request).await.map_err(|error| match &error {
             Error::Refused { shape: Some(shape), .. } if let Some(line) = spool.line_of(*shape) => {
                 anyhow!("line {line}: {error}")

@@ -1,6 +1,7 @@
 //! What the two daemons share: their options, logs, and the ways to stop them.
 
 pub mod scheduler;
+pub mod upstream;
 pub mod worker;
 
 use std::io::{self, Read};

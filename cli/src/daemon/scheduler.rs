@@ -46,6 +46,9 @@ pub struct Args {
     /// How long results and idempotency keys are kept
     #[arg(long, value_name = "DURATION", default_value = "7days", value_parser = units::duration)]
     retention: Duration,
+    /// How long the audit log keeps an event
+    #[arg(long, value_name = "DURATION", default_value = "90days", value_parser = units::duration)]
+    audit_retention: Duration,
     /// How long the certificates that it signs last; nodes renew theirs after a third of it
     #[arg(long, value_name = "DURATION", default_value = "90days", value_parser = certificate_lifetime)]
     certificate_lifetime: Duration,
@@ -101,6 +104,7 @@ async fn serve(args: Args) -> Result<()> {
         address,
         worker_grace: args.worker_grace,
         retention: args.retention,
+        audit_retention: args.audit_retention,
         certificate_lifetime: args.certificate_lifetime,
     };
     let mut running = tokio::select! {

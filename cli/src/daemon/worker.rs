@@ -8,6 +8,7 @@ use mayfly_proto::limits::check_labels;
 use mayfly_proto::types::Resources;
 use mayfly_worker::{Config, Emulation, Worker};
 
+use super::upstream::UpstreamOptions;
 use super::{NodeOptions, Stop};
 use crate::units;
 
@@ -44,6 +45,8 @@ pub struct Args {
     /// How many times its memory the VMs may add up to
     #[arg(long, value_name = "RATIO", default_value_t = 1.0, value_parser = ratio)]
     memory_overcommit: f64,
+    #[command(flatten)]
+    upstream: UpstreamOptions,
 }
 
 fn ratio(text: &str) -> Result<f64> {
@@ -69,6 +72,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         },
         cpu_overcommit: args.cpu_overcommit,
         memory_overcommit: args.memory_overcommit,
+        egress: args.upstream.settings()?,
     };
     super::start_logging(lifeline);
     let emulation = if args.emulate { Emulation::Always } else { Emulation::Never };

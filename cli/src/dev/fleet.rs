@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mayfly_client::{Client, Config};
+use mayfly_proto::egress::EVERYWHERE;
 use mayfly_proto::membership::IDENTITY_FILE;
 use mayfly_proto::public::change::{Change, SetGrant};
 use mayfly_proto::public::{Grant, Privilege};
@@ -20,7 +21,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::node::Node;
 use crate::daemon::scheduler::PUBLIC_ADDRESS_FILE;
-use crate::terminal;
+use crate::daemon::upstream::UpstreamOptions;
+use crate::{tenant, terminal};
 
 const GRANT_MS: u64 = 365 * 86_400_000;
 const ANY_PORT: &str = "127.0.0.1:0";
@@ -33,6 +35,7 @@ pub struct Shape {
     pub cpus: Option<u32>,
     pub emulate: bool,
     pub worker_grace: Option<String>,
+    pub upstream: UpstreamOptions,
 }
 
 /// Dropping it cuts the nodes' lifelines, after which they clean up by themselves.
@@ -89,6 +92,30 @@ pub async fn prepare_host(shape: &mut Shape) -> Result<()> {
     Ok(())
 }
 
+/// A ceiling that the user has set since the last run stays.
+async fn grant_all(client: &Client) -> Result<()> {
+    let tenants = client.list_tenants().await?.into_iter();
+    let mut grants =
+        tenants.filter(|tenant| tenant.name == DEFAULT_TENANT).flat_map(|tenant| tenant.grants);
+    let has_ceiling = grants.any(|grant| tenant::is_live(&grant) && !grant.allow.is_empty());
+    let egress = (!has_ceiling).then(|| (Privilege::Egress, vec![EVERYWHERE.into()]));
+    for (privilege, allow) in
+        [(Privilege::Root, vec![]), (Privilege::Emulated, vec![])].into_iter().chain(egress)
+    {
+        let grant = Some(Grant {
+            privilege: privilege.into(),
+            reason: "a local fleet for development".into(),
+            expires_unix_ms: unix_ms() + GRANT_MS,
+            allow,
+            ..Grant::default()
+        });
+        client
+            .administer(Change::SetGrant(SetGrant { tenant: DEFAULT_TENANT.into(), grant }))
+            .await?;
+    }
+    Ok(())
+}
+
 impl Fleet {
     pub fn new(dir: &Path) -> Result<Self> {
         durable::make_private_folder(dir)?;
@@ -123,12 +150,18 @@ impl Fleet {
                 &mut self.workers
             }
         };
+        let upstream = (role == Role::Worker).then_some(&shape.upstream);
         group.start(Node {
             role: role.name(),
             name: format!("{}-{number}", role.name()),
             dir,
             data,
-            args,
+            args: args
+                .into_iter()
+                .map(Into::into)
+                .chain(upstream.into_iter().flat_map(UpstreamOptions::args))
+                .collect(),
+            proxy: upstream.and_then(UpstreamOptions::proxy).map(Into::into),
             token: token.cloned(),
         });
     }
@@ -151,26 +184,14 @@ impl Fleet {
             self.unless_a_node_fails(client.create_join_token(Role::Worker, None)).await??;
         (1..=shape.workers)
             .for_each(|number| self.start_node(Role::Worker, number, shape, Some(&token)));
-        for privilege in [Privilege::Root, Privilege::Emulated, Privilege::Egress] {
-            let reason = "a local fleet for development".into();
-            let grant = Grant {
-                privilege: privilege.into(),
-                reason,
-                expires_unix_ms: unix_ms() + GRANT_MS,
-                ..Grant::default()
-            };
-            client
-                .administer(Change::SetGrant(SetGrant {
-                    tenant: DEFAULT_TENANT.into(),
-                    grant: Some(grant),
-                }))
-                .await?;
-        }
+        grant_all(&client).await?;
 
         let schedulers = known.max(shape.schedulers);
-        let is_up = |state: &str| matches!(state, "leader" | "follower" | "ready" | "cordoned");
+        let is_settled = |state: &str| {
+            matches!(state, "leader" | "follower" | "ready" | "cordoned" | "quarantined")
+        };
         let all_ready = async {
-            while client.list_nodes().await?.iter().filter(|node| is_up(&node.state)).count()
+            while client.list_nodes().await?.iter().filter(|node| is_settled(&node.state)).count()
                 < schedulers + shape.workers
             {
                 sleep(Duration::from_millis(10)).await;

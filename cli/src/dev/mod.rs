@@ -15,6 +15,7 @@ use mayfly_proto::durable;
 use tempfile::TempDir;
 
 use self::fleet::{Fleet, Shape, prepare_host};
+use crate::daemon::upstream::UpstreamOptions;
 use crate::{daemon, files, terminal};
 
 #[derive(clap::Args)]
@@ -41,11 +42,14 @@ pub struct Args {
     /// Stop when stdin closes
     #[arg(long)]
     lifeline: bool,
+    #[command(flatten)]
+    upstream: UpstreamOptions,
 }
 
 pub async fn run(
-    Args { dir, schedulers, workers, pool, cpus, emulate, worker_grace, lifeline }: Args,
+    Args { dir, schedulers, workers, pool, cpus, emulate, worker_grace, lifeline, upstream }: Args,
 ) -> Result<ExitCode> {
+    upstream.settings()?;
     let mut shape = Shape {
         schedulers: schedulers.into(),
         workers: workers.into(),
@@ -53,6 +57,7 @@ pub async fn run(
         cpus,
         emulate,
         worker_grace,
+        upstream,
     };
     let (mut fleet, env) = (Fleet::new(&dir)?, dir.join("env"));
     let lock = File::open(&dir)?;
@@ -117,6 +122,7 @@ impl Embedded {
             cpus: None,
             emulate: false,
             worker_grace: None,
+            upstream: UpstreamOptions::default(),
         };
         prepare_host(&mut shape).await?;
         self.fleet.start(&shape).await

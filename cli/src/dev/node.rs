@@ -1,17 +1,19 @@
 //! One node of a local fleet: a child process that is restarted when it dies.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use mayfly_proto::durable;
+use mayfly_proto::{QUARANTINED, durable};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio_util::sync::CancellationToken;
 
 use crate::daemon::JOIN_VARIABLE;
+use crate::daemon::upstream::PROXY_VARIABLE;
 use crate::terminal;
 
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
@@ -24,8 +26,9 @@ pub struct Node {
     /// For its log and its pid.
     pub dir: PathBuf,
     pub data: PathBuf,
-    pub args: Vec<String>,
+    pub args: Vec<OsString>,
     pub token: Option<String>,
+    pub proxy: Option<String>,
 }
 
 impl Node {
@@ -41,6 +44,13 @@ impl Node {
             };
             let log = fs::read_to_string(self.dir.join("log")).unwrap_or_default();
             let last_words = log.lines().last().unwrap_or_default().trim_start_matches("mayfly: ");
+            // The rest of the fleet is needed to look into it.
+            if last_words.contains(QUARANTINED) {
+                terminal::complain(format_args!("{} stays stopped: {last_words}", self.name));
+                fs::remove_file(self.dir.join("pid"))?;
+                stop.cancelled().await;
+                return Ok(());
+            }
             if status.code().is_some_and(|code| code != 0) && began.elapsed() < SHORTEST_LIFE {
                 bail!("{} can't run: {last_words}", self.name);
             }
@@ -63,7 +73,8 @@ impl Node {
         // Any user can read a process's arguments.
         command
             .env_remove(JOIN_VARIABLE)
-            .envs(self.token.iter().map(|token| (JOIN_VARIABLE, token)));
+            .envs(self.token.iter().map(|token| (JOIN_VARIABLE, token)))
+            .envs(self.proxy.iter().map(|url| (PROXY_VARIABLE, url)));
         // In a group of its own, it does not get the terminal's Ctrl-C, and is stopped in order.
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log);
         let mut child = command.spawn().with_context(|| format!("can't start {}", self.name))?;

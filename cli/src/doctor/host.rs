@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 
 use mayfly_worker::host::{JAIL_ROOT, find_program, firecracker_version, kvm_problem};
 
+pub const RELEASE: &str = "/proc/sys/kernel/osrelease";
 const PROGRAMS: [&str; 5] = ["firecracker", "jailer", "qemu-system-x86_64", "mkfs.ext4", "sudo"];
 
 pub struct Host {
-    /// The folder that holds `proc` and `sys`.
+    /// The folder that holds `dev`, `proc` and `sys`.
     root: PathBuf,
     pub is_root: bool,
     pub kvm_problem: Option<String>,
@@ -82,6 +83,13 @@ impl Host {
         Some(fs::read_to_string(self.locate(path.as_ref())).ok()?.trim().to_owned())
     }
 
+    /// The major and minor version.
+    pub fn kernel(&self) -> Option<(u32, u32)> {
+        let release = self.read(RELEASE)?;
+        let mut numbers = release.split(['.', '-']).map_while(|number| number.parse().ok());
+        numbers.next().zip(numbers.next())
+    }
+
     /// The names in a folder, sorted.
     pub fn list(&self, folder: &str) -> Vec<String> {
         let entries = fs::read_dir(self.locate(folder.as_ref())).into_iter().flatten().flatten();
@@ -130,7 +138,8 @@ pub mod made_up {
     pub const CGROUP2: &str =
         "21 20 0:26 / /sys/fs/cgroup rw,nodev,noexec - cgroup2 cgroup2 rw,favordynmods\n";
 
-    const IDEAL: [(&str, &str); 13] = [
+    const IDEAL: [(&str, &str); 14] = [
+        ("/dev/net/tun", ""),
         ("/proc/consoles", "ttyS0    -W- (EC p a)    4:64\n"),
         ("/proc/swaps", "Filename\tType\tSize\tUsed\tPriority\n"),
         ("/proc/sys/kernel/osrelease", "6.12.9-amd64\n"),

@@ -8,6 +8,8 @@ use super::host::Host;
 const GIB: u64 = 1 << 30;
 /// Ten VMs with the default disk, each of which is allocated in full.
 const ROOMY: u64 = 20 * GIB;
+/// The first with BPF's `sk_lookup`, by which a worker takes in its VMs' connections.
+const OLDEST_KERNEL: (u32, u32) = (5, 9);
 
 pub fn check(host: &Host) -> Vec<Finding> {
     // Usable KVM rules emulation out, so exactly one VMM is needed.
@@ -21,6 +23,7 @@ pub fn check(host: &Host) -> Vec<Finding> {
         program(host, "mkfs.ext4"),
         privilege(host),
         controllers(host),
+        network(host),
         jail_disk(host),
         jail_space(host),
     ]);
@@ -89,6 +92,24 @@ fn controllers(host: &Host) -> Finding {
     )
 }
 
+fn network(host: &Host) -> Finding {
+    let check = Check("network");
+    if host.kernel().is_some_and(|version| version < OLDEST_KERNEL) {
+        let (major, minor) = OLDEST_KERNEL;
+        return check.fail(
+            format!("a kernel before {major}.{minor} can't hand a VM's connections to the worker"),
+            "boot your distribution's latest kernel",
+        );
+    }
+    if !host.list("/dev/net").iter().any(|name| name == "tun") {
+        return check.fail(
+            "there is no /dev/net/tun, so VMs can't be given their network device",
+            "run `modprobe tun`; in a container, pass the device in",
+        );
+    }
+    check.ok("/dev/net/tun is there")
+}
+
 fn jail_disk(host: &Host) -> Finding {
     let check = Check("jail-disk");
     let fix = format!("mount a local ext4 or XFS disk on {JAIL_ROOT}, with rw,dev,exec");
@@ -125,6 +146,7 @@ fn jail_space(host: &Host) -> Finding {
 #[cfg(test)]
 mod tests {
     use super::super::finding::Status::{Fail, Unknown, Warn};
+    use super::super::host::RELEASE;
     use super::super::host::made_up::{CGROUP2, DISK, MOUNTS, expect};
     use super::*;
 
@@ -181,6 +203,14 @@ mod tests {
         expect(mount("3 1 0:9 / /var/lib/mayfly rw - tmpfs none rw"), &[("jail-disk", Warn)]);
         expect(mount("3 1 8:2 / /var/lib/may rw,noexec - xfs /dev/b rw"), &[]);
         expect(mount("3 1 8:2 / /var ro - xfs /dev/b ro\n4 3 8:3 / /var rw - xfs /dev/c rw"), &[]);
+    }
+
+    #[test]
+    fn a_network_needs_tun_and_sk_lookup() {
+        let kernel = |release| move |host: &mut Host| host.write(RELEASE, release);
+        expect(|host| host.remove("/dev/net"), &[("network", Fail)]);
+        expect(kernel("5.8.18"), &[("network", Fail), ("kernel", Warn)]);
+        expect(kernel("5.9.0"), &[("kernel", Warn)]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 //! VMs run without any of them, so none of these checks fails.
 
 use super::finding::{Check, Finding};
-use super::host::Host;
+use super::host::{Host, RELEASE};
 
 const VULNERABILITIES: &str = "/sys/devices/system/cpu/vulnerabilities";
 const MEMORY_CONTROLLERS: &str = "/sys/devices/system/edac/mc";
@@ -35,9 +35,8 @@ fn kernel(host: &Host) -> Finding {
     let check = Check("kernel");
     let (major, minor) = OLDEST_KERNEL;
     let fix = format!("boot your distribution's latest kernel, {major}.{minor} or newer");
-    let release = host.read("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let mut numbers = release.split(['.', '-']).map_while(|number| number.parse().ok());
-    match numbers.next().zip(numbers.next()) {
+    let release = host.read(RELEASE).unwrap_or_default();
+    match host.kernel() {
         None => check.unknown("the kernel does not give its version", fix),
         Some(version) if version < OLDEST_KERNEL => check.warn(format!("{release} is old"), fix),
         Some(_) => check.ok(release),

@@ -47,7 +47,7 @@ pub struct Args {
 pub async fn run(
     Args { priority: Priority { priority }, spec, command }: Args,
 ) -> Result<ExitCode> {
-    let place = Place::FreshVm(spec.spec());
+    let place = Place::FreshVm(spec.spec()?);
     let mut job = Job::prepare(command)?;
     if let Some(config) = Config::from_env()? {
         return job.execute(&Client::new(&config)?.with_priority(priority), place).await;
@@ -96,11 +96,11 @@ impl Job {
         let (feeds, input) = Feeds::start(!options.no_stdin, upload);
         let (command, key) =
             (options.command.command(options.argv), options.idempotency_key.as_deref());
+        let mut relay = Relay::new(options.json, download, matches!(place, Place::Sandbox(_)));
         let mut run = match place {
             Place::FreshVm(spec) => client.run(spec, command, input, key),
             Place::Sandbox(id) => client.exec(&id, command, input, key),
         };
-        let mut relay = Relay::new(options.json, download);
         let ending = tokio::select! {
             status = relay.follow(&mut run) => status.map(Some),
             error = feeds.failure() => Err(error),

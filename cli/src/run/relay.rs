@@ -28,12 +28,13 @@ enum Mode {
 pub struct Relay {
     mode: Mode,
     download: Option<Download>,
+    in_sandbox: bool,
 }
 
 impl Relay {
-    pub fn new(json: bool, download: Option<Download>) -> Self {
+    pub fn new(json: bool, download: Option<Download>, in_sandbox: bool) -> Self {
         let mode = if json { Mode::Json { stdout: vec![], stderr: vec![] } } else { Mode::Live };
-        Self { mode, download }
+        Self { mode, download, in_sandbox }
     }
 
     pub fn silent() -> Self {
@@ -43,7 +44,7 @@ impl Relay {
     /// What is still of use once the user has asked to stop.
     pub fn interrupted(self) -> Self {
         let mode = if matches!(self.mode, Mode::Live) { Mode::Muted } else { self.mode };
-        Self { mode, download: None }
+        Self { mode, download: None, ..self }
     }
 
     /// Returns the exit status.
@@ -87,6 +88,9 @@ impl Relay {
             terminal::complain(
                 "the output was truncated at its limit; --max-output raises it, and --disk that of files",
             );
+        }
+        if matches!(self.mode, Mode::Live) && exit.shell_status() != 0 {
+            report::denials(&exit, self.in_sandbox).iter().for_each(terminal::complain);
         }
         if let Some(explanation) = report::explain(&exit) {
             terminal::complain(explanation);

@@ -10,8 +10,9 @@ use mayfly_proto::public::{Key, Scope};
 use mayfly_proto::unix_ms;
 use serde::Serialize;
 
-use super::{one_of, tenants, unix_ms_after};
+use super::{unix_ms_after, visible};
 use crate::listing::{Listing, Row};
+use crate::options::one_of;
 use crate::{terminal, units};
 
 #[derive(clap::Subcommand)]
@@ -25,6 +26,9 @@ pub enum Action {
         /// What it is for
         #[arg(long)]
         label: Option<String>,
+        /// Who answers for it, for the inventory
+        #[arg(long, value_name = "WHO")]
+        owner: Option<String>,
         /// How long it lasts [default: for ever]
         #[arg(long, value_name = "DURATION", value_parser = units::duration)]
         expires: Option<Duration>,
@@ -41,12 +45,12 @@ pub enum Action {
 
 pub async fn run(client: &Client, action: Action) -> Result<()> {
     match action {
-        Action::Create { tenant, scope, label, expires } => {
-            create(client, &tenant, scope, label.unwrap_or_default(), expires).await
+        Action::Create { tenant, scope, label, owner, expires } => {
+            create(client, &tenant, scope, label.unwrap_or_default(), owner, expires).await
         }
         Action::List { tenant, listing } => {
             let keys =
-                tenants(client, tenant.as_ref()).await?.into_iter().flat_map(|tenant| tenant.keys);
+                visible(client, tenant.as_ref()).await?.into_iter().flat_map(|tenant| tenant.keys);
             listing.print(&Vec::from_iter(keys.map(KeyRow::from)))
         }
         Action::Revoke { id } => Ok(client.administer(Change::RevokeKey(id)).await?),
@@ -58,6 +62,7 @@ pub async fn create(
     tenant: &TenantName,
     scope: Scope,
     label: String,
+    owner: Option<String>,
     expires: Option<Duration>,
 ) -> Result<()> {
     let secret = id::new_api_key();
@@ -69,6 +74,7 @@ pub async fn create(
         label,
         expires_unix_ms: expires.map_or(0, unix_ms_after),
         revoked: false,
+        owner: owner.unwrap_or_default(),
     };
     client.administer(Change::AddKey(key)).await?;
     terminal::complain(format_args!(
@@ -76,6 +82,14 @@ pub async fn create(
         id::key_id(&digest)
     ));
     terminal::print_line(secret)
+}
+
+pub fn state(key: &Key) -> &'static str {
+    match key.expires_unix_ms {
+        _ if key.revoked => "revoked",
+        ms if (1..unix_ms()).contains(&ms) => "expired",
+        _ => "live",
+    }
 }
 
 #[derive(Serialize)]
@@ -86,6 +100,7 @@ struct KeyRow {
     state: &'static str,
     expires: Option<String>,
     label: String,
+    owner: String,
 }
 
 impl From<Key> for KeyRow {
@@ -94,24 +109,21 @@ impl From<Key> for KeyRow {
         Self {
             id: id::key_id(&key.digest).into(),
             scope: key.scope().name(),
-            state: match expires {
-                _ if key.revoked => "revoked",
-                Some(ms) if ms < unix_ms() => "expired",
-                _ => "live",
-            },
+            state: state(&key),
             expires: expires.map(units::show_time),
             tenant: key.tenant,
             label: key.label,
+            owner: key.owner,
         }
     }
 }
 
 impl Row for KeyRow {
-    const HEADINGS: &[&str] = &["ID", "TENANT", "SCOPE", "STATE", "EXPIRES", "LABEL"];
+    const HEADINGS: &[&str] = &["ID", "TENANT", "SCOPE", "STATE", "EXPIRES", "LABEL", "OWNER"];
 
     fn cells(&self) -> Vec<String> {
-        let Self { id, tenant, scope, state, expires, label } = self;
-        [id, tenant, *scope, *state, expires.as_deref().unwrap_or_default(), label]
+        let Self { id, tenant, scope, state, expires, label, owner } = self;
+        [id, tenant, *scope, *state, expires.as_deref().unwrap_or_default(), label, owner]
             .map(String::from)
             .into()
     }

@@ -7,27 +7,38 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 use mayfly_client::Client;
+use mayfly_proto::egress::{EVERYWHERE, canonical};
 use mayfly_proto::id::TenantName;
 use mayfly_proto::public::change::{Change, SetGrant, SetTenant};
 use mayfly_proto::public::{Grant, Privilege, Quota, Scope, Tenant};
+use mayfly_proto::types::{Reaction, Reactions};
 use mayfly_proto::{saturate, unix_ms};
 
+pub use self::key::state as key_state;
+pub use self::rows::GrantRow;
 use self::rows::{TenantRow, UsageRow};
 use crate::listing::Listing;
+use crate::options::one_of;
 use crate::{connect, units};
 
 /// What the wire takes for "no limit" in a change.
-const LIFTED: u64 = u64::MAX;
+pub const LIFTED: u64 = u64::MAX;
 const PRIVILEGES: [Privilege; 3] = [Privilege::Root, Privilege::Emulated, Privilege::Egress];
+const REACTIONS: [Reaction; 3] = [Reaction::Record, Reaction::Kill, Reaction::Quarantine];
 
 #[derive(clap::Subcommand)]
 pub enum Action {
     /// Make a tenant, and print its first key, which has the `run` scope
-    Create(Settings),
-    /// Change a tenant's weight or quotas; `none` lifts a quota
+    Create {
+        #[command(flatten)]
+        settings: Settings,
+        /// Who answers for that key, for the inventory
+        #[arg(long, value_name = "WHO")]
+        owner: Option<String>,
+    },
+    /// Change a tenant's weight, quotas or reactions to tripwires; `none` lifts a quota
     Update(Settings),
     /// List the tenants, with their quotas and grants
     List(Listing),
@@ -48,8 +59,14 @@ pub enum Action {
         /// How long it lasts
         #[arg(long, value_name = "DURATION", value_parser = units::duration)]
         expires: Duration,
+        /// For `egress`: the most that its VMs may ask for [default: 0.0.0.0/0, all that is public]
+        #[arg(long, value_name = "RULE", value_delimiter = ',')]
+        allow: Vec<String>,
+        /// What makes up for the risk, for the inventory
+        #[arg(long, value_name = "TEXT")]
+        controls: Option<String>,
     },
-    /// Take a grant away; what already runs goes on
+    /// Take a grant away; what already runs goes on, but loses its network with `egress`
     Ungrant {
         tenant: TenantName,
         #[arg(value_parser = one_of(PRIVILEGES, Privilege::name))]
@@ -84,6 +101,15 @@ pub struct Settings {
     /// The most that its batches and blobs may take [at first: 64G]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     storage: Option<u64>,
+    /// What a tripwire of low severity does to its VM [at first: record]
+    #[arg(long, value_name = "REACTION", value_parser = one_of(REACTIONS, Reaction::name))]
+    on_low: Option<Reaction>,
+    /// The same for medium [at first: as for low]
+    #[arg(long, value_name = "REACTION", value_parser = one_of(REACTIONS, Reaction::name))]
+    on_medium: Option<Reaction>,
+    /// The same for high [at first: as for medium]
+    #[arg(long, value_name = "REACTION", value_parser = one_of(REACTIONS, Reaction::name))]
+    on_high: Option<Reaction>,
 }
 
 fn count(text: &str) -> Result<u64> {
@@ -95,16 +121,6 @@ fn size(text: &str) -> Result<u64> {
     if text == "none" { Ok(LIFTED) } else { units::mebibytes(text) }
 }
 
-/// Parses an enum of the contract by the names that every interface uses.
-fn one_of<T: Copy + Send + Sync + 'static>(
-    all: [T; 3],
-    name: fn(T) -> &'static str,
-) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(all.map(name)).map(move |text| {
-        all.into_iter().find(|&one| name(one) == text).expect("clap has checked it")
-    })
-}
-
 fn unix_ms_after(duration: Duration) -> u64 {
     unix_ms().saturating_add(saturate(duration.as_millis()))
 }
@@ -112,33 +128,42 @@ fn unix_ms_after(duration: Duration) -> u64 {
 pub async fn run(action: Action) -> Result<ExitCode> {
     let client = connect::client()?;
     match action {
-        Action::Create(settings) => {
+        Action::Create { settings, owner } => {
             let name = settings.tenant.clone();
             ensure!(
                 !client.list_tenants().await?.iter().any(|tenant| tenant.name == name.as_str()),
                 "there is already a tenant {name}; `mayfly tenant update` changes it"
             );
             client.administer(settings.into()).await?;
-            key::create(&client, &name, Scope::Run, "first".into(), None).await?;
+            key::create(&client, &name, Scope::Run, "first".into(), owner, None).await?;
         }
         Action::Update(settings) => {
-            tenants(&client, Some(&settings.tenant)).await?;
+            visible(&client, Some(&settings.tenant)).await?;
             client.administer(settings.into()).await?;
         }
         Action::List(listing) => {
             listing.print(&Vec::from_iter(
-                tenants(&client, None).await?.into_iter().map(TenantRow::from),
+                visible(&client, None).await?.into_iter().map(TenantRow::from),
             ))?;
         }
         Action::Usage { tenant, listing } => {
-            let tenants = tenants(&client, tenant.as_ref()).await?;
+            let tenants = visible(&client, tenant.as_ref()).await?;
             listing.print(&Vec::from_iter(tenants.into_iter().map(UsageRow::from)))?;
         }
-        Action::Grant { tenant, privilege, reason, expires } => {
-            client.administer(grant(&tenant, privilege, reason, unix_ms_after(expires))).await?;
+        Action::Grant { tenant, privilege, reason, expires, allow, controls } => {
+            let grant = Grant {
+                privilege: privilege.into(),
+                reason,
+                expires_unix_ms: unix_ms_after(expires),
+                allow: ceiling(privilege, &allow)?,
+                controls: controls.unwrap_or_default(),
+                ..Grant::default()
+            };
+            client.administer(set_grant(&tenant, grant)).await?;
         }
         Action::Ungrant { tenant, privilege, reason } => {
-            client.administer(grant(&tenant, privilege, reason, 0)).await?;
+            let expired = Grant { privilege: privilege.into(), reason, ..Grant::default() };
+            client.administer(set_grant(&tenant, expired)).await?;
         }
         Action::Key(action) => key::run(&client, action).await?,
     }
@@ -146,7 +171,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
 }
 
 /// All that the caller may see, or the one that is named.
-async fn tenants(client: &Client, only: Option<&TenantName>) -> Result<Vec<Tenant>> {
+pub async fn visible(client: &Client, only: Option<&TenantName>) -> Result<Vec<Tenant>> {
     let mut tenants = client.list_tenants().await?;
     if let Some(name) = only {
         tenants.retain(|tenant| tenant.name == name.as_str());
@@ -155,25 +180,43 @@ async fn tenants(client: &Client, only: Option<&TenantName>) -> Result<Vec<Tenan
     Ok(tenants)
 }
 
-fn grant(
-    tenant: &TenantName,
-    privilege: Privilege,
-    reason: String,
-    expires_unix_ms: u64,
-) -> Change {
-    let grant = Grant { privilege: privilege.into(), reason, expires_unix_ms, ..Grant::default() };
+fn set_grant(tenant: &TenantName, grant: Grant) -> Change {
     Change::SetGrant(SetGrant { tenant: tenant.to_string(), grant: Some(grant) })
 }
 
+fn ceiling(privilege: Privilege, allow: &[String]) -> Result<Vec<String>> {
+    let is_egress = privilege == Privilege::Egress;
+    ensure!(is_egress || allow.is_empty(), "--allow belongs to the `egress` grant");
+    Ok(if is_egress && allow.is_empty() { vec![EVERYWHERE.into()] } else { canonical(allow)? })
+}
+
+pub fn is_live(grant: &Grant) -> bool {
+    grant.expires_unix_ms > unix_ms()
+}
+
 impl From<Settings> for Change {
-    fn from(Settings { tenant, weight, vms, cpus, memory, queued, storage }: Settings) -> Self {
+    fn from(settings: Settings) -> Self {
+        let Settings {
+            tenant,
+            weight,
+            vms,
+            cpus,
+            memory,
+            queued,
+            storage,
+            on_low,
+            on_medium,
+            on_high,
+        } = settings;
         let [vms, cpus, memory_mib, queued, storage_mib] =
             [vms, cpus, memory, queued, storage].map(Option::unwrap_or_default);
         let quota = Some(Quota { vms, cpus, memory_mib, queued, storage_mib });
+        let [low, medium, high] = [on_low, on_medium, on_high].map(|chosen| chosen.map(Into::into));
         Self::SetTenant(SetTenant {
             name: tenant.to_string(),
             weight: weight.unwrap_or_default(),
             quota,
+            reactions: Some(Reactions { low, medium, high }),
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Tenants and their usage, as listings.
 
 use mayfly_proto::public::{Grant, Quota, Tenant};
-use mayfly_proto::unix_ms;
+use mayfly_proto::types::Severity;
 use serde::Serialize;
 
 use crate::listing::Row;
@@ -15,6 +15,8 @@ pub struct TenantRow {
     quota: Amounts<Option<u64>>,
     in_use: Amounts<u64>,
     grants: Vec<GrantRow>,
+    reactions: ReactionsRow,
+    secrets: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -36,30 +38,52 @@ impl<T> Amounts<T> {
 }
 
 #[derive(Serialize)]
-struct GrantRow {
-    privilege: &'static str,
-    live: bool,
-    /// Null once it has been taken away.
-    expires: Option<String>,
-    reason: String,
-    granted_by: String,
+struct ReactionsRow {
+    low: &'static str,
+    medium: &'static str,
+    high: &'static str,
 }
 
-impl From<Tenant> for TenantRow {
-    fn from(Tenant { name, weight, quota, in_use, grants, .. }: Tenant) -> Self {
-        let grant = |grant: Grant| GrantRow {
+#[derive(Clone, Serialize)]
+pub struct GrantRow {
+    pub privilege: &'static str,
+    live: bool,
+    /// Null once it has been taken away.
+    pub expires: Option<String>,
+    pub reason: String,
+    pub granted_by: String,
+    pub allow: Vec<String>,
+    pub controls: String,
+}
+
+impl From<Grant> for GrantRow {
+    fn from(grant: Grant) -> Self {
+        Self {
             privilege: grant.privilege().name(),
-            live: grant.expires_unix_ms > unix_ms(),
+            live: super::is_live(&grant),
             expires: (grant.expires_unix_ms > 0).then(|| show_time(grant.expires_unix_ms)),
             reason: grant.reason,
             granted_by: grant.granted_by,
-        };
+            allow: grant.allow,
+            controls: grant.controls,
+        }
+    }
+}
+
+impl From<Tenant> for TenantRow {
+    fn from(
+        Tenant { name, weight, quota, in_use, grants, reactions, secrets, .. }: Tenant,
+    ) -> Self {
+        let [low, medium, high] = [Severity::Low, Severity::Medium, Severity::High]
+            .map(|severity| reactions.unwrap_or_default().to(severity).name());
         Self {
             name,
             weight,
             quota: Amounts::new(quota, |limit| (limit > 0).then_some(limit)),
             in_use: Amounts::new(in_use, |amount| amount),
-            grants: grants.into_iter().map(grant).collect(),
+            grants: grants.into_iter().map(GrantRow::from).collect(),
+            reactions: ReactionsRow { low, medium, high },
+            secrets: secrets.into_iter().map(|secret| secret.name).collect(),
         }
     }
 }
@@ -69,7 +93,7 @@ impl Row for TenantRow {
         &["NAME", "WEIGHT", "VMS", "CPUS", "MEMORY", "QUEUED", "STORAGE", "GRANTS"];
 
     fn cells(&self) -> Vec<String> {
-        let Self { name, weight, quota, in_use, grants } = self;
+        let Self { name, weight, quota, in_use, grants, .. } = self;
         let share = |used, limit: Option<u64>, show: fn(u64) -> String| {
             Vec::from_iter([used].into_iter().chain(limit).map(show)).join("/")
         };

@@ -1,17 +1,20 @@
 //! `mayfly node`: the fleet's schedulers and workers.
 
+mod exposure;
+
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mayfly_client::Client;
 use mayfly_proto::id::NodeName;
-use mayfly_proto::public::Node;
 use mayfly_proto::public::change::{Change, Cordon};
+use mayfly_proto::public::{Node, QuarantineRequest};
 use mayfly_proto::types::{Pool, Resources, Role};
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
+use self::exposure::Exposure;
 use crate::listing::{Listing, Row};
 use crate::sandbox::SpecRow;
 use crate::units::show_mebibytes;
@@ -44,6 +47,19 @@ pub enum Action {
         #[arg(long, value_name = "DURATION", value_parser = units::duration)]
         deadline: Option<Duration>,
     },
+    /// Shut a worker out, revoke its certificate, and report what was exposed on it
+    Quarantine {
+        name: NodeName,
+        /// Why, for the record
+        #[arg(long)]
+        reason: String,
+        /// Leave out what had ended by then, such as 2h or 2030-01-31T09:00:00Z
+        #[arg(long, value_name = "TIME", value_parser = units::since)]
+        since: Option<u64>,
+        /// Print the report as one JSON object
+        #[arg(long)]
+        json: bool,
+    },
     /// Take a node out of the fleet, and revoke its certificate
     Remove { name: NodeName },
 }
@@ -64,6 +80,20 @@ pub async fn run(action: Action) -> Result<ExitCode> {
         Action::Cordon { name } => cordon(&client, &name, true).await?,
         Action::Uncordon { name } => cordon(&client, &name, false).await?,
         Action::Drain { name, deadline } => drain(&client, &name, deadline).await?,
+        Action::Quarantine { name, reason, since, json } => {
+            let request = QuarantineRequest { id: name.to_string(), reason };
+            client.administer(Change::QuarantineNode(request)).await?;
+            let exposure = Exposure::of(&client, &name, since).await.with_context(|| {
+                format!(
+                    "{name} is quarantined, but there is no report; repeat this command for one"
+                )
+            })?;
+            if json {
+                terminal::print_line(serde_json::to_string(&exposure)?)?;
+            } else {
+                exposure.print()?;
+            }
+        }
         Action::Remove { name } => remove(&client, &name).await?,
     }
     Ok(ExitCode::SUCCESS)
