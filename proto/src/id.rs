@@ -71,6 +71,10 @@ name_type!(
 );
 
 name_type!(
+    /// One of a tenant's templates.
+    TemplateName, "a template's name"
+);
+name_type!(
     /// One of a tenant's secrets.
     SecretName, "a secret's name"
 );

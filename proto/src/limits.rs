@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use crate::types::{Command, Inputs, Payload};
+use crate::types::{Builtin, Capture, Command, Inputs, Payload, TerminalSize};
 
 pub const MIB: u64 = 1 << 20;
 const HOUR_MS: u64 = 3_600_000;
@@ -29,6 +29,9 @@ pub const EGRESS_BYTES_PER_SECOND: Limit<u64> =
 pub const EGRESS_BYTES: Limit<u64> = Limit::new("the egress limit in bytes", 64 << 30, 1..=1 << 50);
 pub const CONNECTIONS: Limit<u64> = Limit::new("the connection limit", 100_000, 1..=10_000_000);
 pub const LOOKUPS: Limit<u64> = Limit::new("the lookup limit", 100_000, 1..=10_000_000);
+pub const READY_TIMEOUT_MS: Limit<u64> =
+    Limit::new("the ready timeout in ms", 120_000, 1..=HOUR_MS / 2);
+pub const FORKS: Limit<u32> = Limit::new("the number of copies", 1, 1..=256);
 
 /// Of one message to the public API.
 pub const MAX_REQUEST_BYTES: usize = 4 << 20;
@@ -36,6 +39,14 @@ pub const MAX_REQUEST_BYTES: usize = 4 << 20;
 pub const MAX_INLINE_BYTES: usize = 16 << 10;
 pub const MAX_BLOB_BYTES: u64 = 1024 * MIB;
 pub const MAX_BLOB_PIECE: usize = 256 << 10;
+/// Of each blob in a bundle.
+pub const BUNDLE_PART_BYTES: usize = 64 << 20;
+pub const MAX_LAYERS: usize = 256;
+/// Of a template, encoded, and of a saved VM's list of blobs.
+pub const MAX_MANIFEST_BYTES: usize = 256 << 10;
+/// All of a template's layers together, once unpacked.
+pub const MAX_IMAGE_BYTES: u64 = 64 << 30;
+pub const MAX_IMAGE_ENTRIES: usize = 4_000_000;
 pub const MAX_INPUT_FILES: usize = 1024;
 pub const MAX_BATCH_SHAPES: usize = 1024;
 pub const MAX_TASKS_PER_REQUEST: usize = 4096;
@@ -119,7 +130,21 @@ impl crate::types::Spec {
     }
 }
 
+impl TerminalSize {
+    pub fn check(&self) -> Result<(), Invalid> {
+        require(
+            [self.rows, self.columns].iter().all(|count| (1..=u16::MAX.into()).contains(count)),
+            || "a terminal has 1 to 65535 rows, and as many columns".into(),
+        )
+    }
+}
+
 impl Command {
+    /// Whether FILES_OUT may carry anything.
+    pub fn sends_files(&self) -> bool {
+        !self.outputs.is_empty() || self.capture() != Capture::None
+    }
+
     /// Fills in the defaults and checks the limits.
     pub fn resolved(mut self) -> Result<Self, Invalid> {
         require(self.argv.first().is_some_and(|program| !program.is_empty()), || {
@@ -127,7 +152,8 @@ impl Command {
         })?;
         let env = self.env.iter().flat_map(|(name, value)| [name, value]);
         let mut bytes = 0;
-        for text in self.argv.iter().chain(env).chain(&self.outputs).chain([&self.cwd]) {
+        for text in self.argv.iter().chain(env).chain(&self.outputs).chain([&self.cwd, &self.user])
+        {
             require(!text.contains('\0'), || {
                 "an argument, variable or path holds a NUL byte".into()
             })?;
@@ -147,6 +173,14 @@ impl Command {
         require(self.outputs.len() <= MAX_OUTPUT_PATHS, || {
             format!("a command has at most {MAX_OUTPUT_PATHS} outputs; ask for their folder")
         })?;
+        require(
+            Builtin::try_from(self.builtin).is_ok() && Capture::try_from(self.capture).is_ok(),
+            || "there is no such builtin or capture".into(),
+        )?;
+        require(self.capture() == Capture::None || self.outputs.is_empty(), || {
+            "a command that captures a layer has no outputs".into()
+        })?;
+        self.terminal.iter().try_for_each(TerminalSize::check)?;
         self.timeout_ms = TIMEOUT_MS.resolve(self.timeout_ms)?;
         self.max_output = OUTPUT_BYTES.resolve(self.max_output)?;
         self.max_processes = PROCESSES.resolve(self.max_processes)?;

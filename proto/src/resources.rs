@@ -10,6 +10,7 @@ impl Spec {
     pub fn machine(&self) -> Self {
         Self {
             template: self.template.clone(),
+            template_digest: self.template_digest.clone(),
             labels: Vec::new(),
             egress: None,
             agent: String::new(),
@@ -23,8 +24,13 @@ impl Spec {
     }
 
     pub fn is_same_machine(&self, other: &Self) -> bool {
-        (self.resources(), self.profile, &self.template)
-            == (other.resources(), other.profile, &other.template)
+        (self.resources(), self.profile, self.image())
+            == (other.resources(), other.profile, other.image())
+    }
+
+    /// Its template's digest, or the name of one that workers build for themselves.
+    pub fn image(&self) -> &str {
+        if self.template_digest.is_empty() { &self.template } else { &self.template_digest }
     }
 
     pub fn resources(&self) -> Resources {

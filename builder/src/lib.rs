@@ -1,0 +1,1 @@
+//! Builds templates from OCI images and Dockerfiles.

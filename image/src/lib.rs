@@ -1,0 +1,1 @@
+//! Turns a template's layers into the root image that a guest mounts.
