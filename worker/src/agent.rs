@@ -1,7 +1,7 @@
 //! The worker's connection to the agent in one VM.
 
-use std::io;
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use anyhow::{Context, Result, ensure};
 use hyper_util::rt::TokioIo;
@@ -9,13 +9,14 @@ use mayfly_proto::flow::{MAX_CHUNK, OUTPUTS, WINDOW};
 use mayfly_proto::guest::agent_client::AgentClient;
 use mayfly_proto::guest::host_frame::Frame;
 use mayfly_proto::guest::{GuestFrame, HostFrame, Identity, Start};
-use mayfly_proto::types::{Alert, Command, Empty, Profile};
+use mayfly_proto::types::{Alert, Command, Empty, Exit, ImageConfig, Profile};
 use mayfly_proto::{AGENT_GREETING, saturate, unix_time};
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::Streaming;
 use tonic::transport::{Channel, Endpoint};
 
@@ -24,6 +25,7 @@ use crate::jail::Jail;
 use crate::vmm::Driver;
 
 const MAX_FRAME: usize = (OUTPUTS.len() + 1) * MAX_CHUNK;
+const LAST_WORDS_BYTES: usize = 600;
 /// A guest that has not answered a ping for this long has gone silent.
 const SILENCE: Duration = Duration::from_secs(30);
 
@@ -32,6 +34,14 @@ pub struct Agent {
     /// Opened ahead, so that starting a command takes one message.
     spare: Mutex<Option<Line>>,
     alerts: Mutex<Option<Streaming<Alert>>>,
+    hang_up: DropGuard,
+}
+
+/// For calls from other tasks, which must let go of the connection when its owner does.
+#[derive(Clone)]
+pub struct Remote {
+    pub client: AgentClient<Channel>,
+    pub hung_up: CancellationToken,
 }
 
 /// The two directions of one command's stream.
@@ -68,34 +78,50 @@ impl Agent {
         let window = u32::try_from(WINDOW)?;
         let channel = Endpoint::from_static("http://agent")
             .initial_stream_window_size(window)
-            .initial_connection_window_size(4 * window)
+            // The largest, so that stalled tunnels hold up nothing else. Their number bounds the memory.
+            .initial_connection_window_size(i32::MAX.cast_unsigned())
             .http2_keep_alive_interval(SILENCE)
             .keep_alive_timeout(SILENCE)
             .connect_with_connector(only_once)
             .await?;
         let client = AgentClient::new(channel).max_decoding_message_size(MAX_FRAME);
-        Ok(Self { client, spare: Mutex::default(), alerts: Mutex::default() })
+        Ok(Self {
+            client,
+            spare: Mutex::default(),
+            alerts: Mutex::default(),
+            hang_up: CancellationToken::new().drop_guard(),
+        })
     }
 
-    pub async fn settle(&self) -> Result<()> {
-        self.client.clone().settle(Empty {}).await.map_err(briefly)?;
-        Ok(())
+    pub fn remote(&self) -> Remote {
+        Remote { client: self.client.clone(), hung_up: self.hang_up.token().clone() }
     }
 
-    pub async fn prepare(&self, hostname: &str, profile: Profile) -> Result<()> {
+    pub async fn freeze(&self) -> Result<()> {
+        self.client.clone().freeze(Empty {}).await.map(drop).map_err(briefly)
+    }
+
+    /// With no `hostname`, the VM stays the machine that it was.
+    pub async fn prepare(
+        &self,
+        hostname: &str,
+        profile: Profile,
+        image: Option<ImageConfig>,
+    ) -> Result<()> {
         let identity = Identity {
             entropy: rand::random::<[u8; 32]>().to_vec().into(),
             unix_ns: saturate(unix_time().as_nanos()),
             hostname: hostname.into(),
             profile: profile.into(),
+            image,
         };
         self.client
             .clone()
             .prepare(identity)
             .await
+            .map(drop)
             .map_err(briefly)
-            .context("the agent can't prepare the VM")?;
-        Ok(())
+            .context("the agent can't prepare the VM")
     }
 
     async fn open_line(&self) -> Result<Line> {
@@ -142,27 +168,56 @@ impl Agent {
         Ok(line)
     }
 
-    /// Runs a command of the worker's own, which prints little, to its end. Returns when its first
-    /// output came.
-    pub async fn run_own(&self, argv: &[&str]) -> Result<Instant> {
-        let argv = argv.iter().map(|&word| word.into()).collect();
-        let command = Some(Command { argv, ..Command::default() }.resolved()?);
+    /// It has no time limit, and what it prints fits in one window, so it can be left to itself.
+    pub fn own_command(argv: &[impl AsRef<str>]) -> Result<Command> {
+        let argv = argv.iter().map(|word| word.as_ref().into()).collect();
+        let command = Command { argv, max_output: WINDOW / 4, ..Command::default() }.resolved()?;
+        Ok(Command { timeout_ms: u64::from(u32::MAX) * 1000, ..command })
+    }
+
+    pub async fn run_to_end(&self, command: Command) -> Result<Finished> {
         // No user's command can have this id.
         let id = format!("_{}", rand::random::<u64>());
-        let mut line = self.start(Start { id, command, ..Start::default() }).await?;
-        let mut first_output = None;
+        let mut line = self.start(Start { id, command: Some(command), ..Start::default() }).await?;
+        let (mut first_output, mut last_words) = (None, Vec::new());
         loop {
             let frame =
                 line.from_guest.message().await.map_err(briefly)?.context("the agent hung up")?;
             first_output = first_output.or((!frame.output.is_empty()).then(Instant::now));
+            last_words.extend(frame.output.into_iter().flat_map(|chunk| chunk.data));
+            last_words.drain(..last_words.len().saturating_sub(LAST_WORDS_BYTES));
             if let Some(exit) = frame.exit {
                 line.to_guest.send(HostFrame { frame: Some(Frame::Release(Empty {})) }).await?;
                 drop(line.to_guest);
                 while line.from_guest.message().await?.is_some() {}
-                return first_output
-                    .filter(|_| exit.exit_code == Some(0))
-                    .with_context(|| format!("a rehearsal failed: {exit:?}"));
+                return Ok(Finished { exit, first_output, last_words });
             }
+        }
+    }
+}
+
+/// A command of the worker's own.
+pub struct Finished {
+    exit: Exit,
+    pub first_output: Option<Instant>,
+    last_words: Vec<u8>,
+}
+
+impl Finished {
+    pub fn has_succeeded(&self) -> bool {
+        self.exit.exit_code == Some(0)
+    }
+}
+
+impl fmt::Display for Finished {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.exit.exit_code {
+            Some(code) => write!(out, "exited with {code}"),
+            None => write!(out, "ended as `{}`", self.exit.outcome().name()),
+        }?;
+        match String::from_utf8_lossy(&self.last_words).trim() {
+            "" => Ok(()),
+            words => write!(out, ", after printing {words:?}"),
         }
     }
 }

@@ -15,6 +15,7 @@ use mayfly_proto::net;
 use mayfly_proto::types::{Exit, Outcome, Reaction, Resources, Role, WorkerInfo};
 use rustix::process::{Gid, Uid};
 
+use crate::cache::Cache;
 use crate::egress::{EgressSettings, Uplink};
 use crate::evidence::Locker;
 use crate::factory::Factory;
@@ -26,6 +27,7 @@ use crate::link::{self, News};
 use crate::node::Node;
 use crate::pool::Pool;
 use crate::sandbox::life::Surroundings;
+use crate::saved::Depot;
 use crate::service::Service;
 use crate::snapshot::Store;
 use crate::vmm::{self, Emulation};
@@ -44,6 +46,8 @@ pub struct Config {
     pub cpu_overcommit: f64,
     pub memory_overcommit: f64,
     pub egress: EgressSettings,
+    /// For templates and saved VMs. With zero, it is a tenth of the disk that is on offer.
+    pub cache_mib: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -102,6 +106,12 @@ impl Worker {
         let mut info = describe(&factory, &config)?;
         let uplink = Arc::new(Uplink::new(config.egress, &dir)?);
         let locker = Arc::new(Locker::new(Folder::open(&dir.join("evidence"))?));
+        let cache_mib = if config.cache_mib == 0 {
+            info.largest.unwrap_or_default().disk_mib / 10
+        } else {
+            config.cache_mib
+        };
+        let depot = Depot::new(Cache::open(Folder::open(&dir.join("cache"))?, cache_mib)?);
         let (mut stop, home) = (std::pin::pin!(stop), dir.path());
         let member = tokio::select! {
             member = Member::open(&home, Role::Worker, &config.name, "", config.join.as_deref()) => member?,
@@ -124,6 +134,7 @@ impl Worker {
             member: Arc::clone(&member),
             uplink,
             locker,
+            depot,
         };
         let node = Node::recover(info, around, Folder::open(&dir.join("sandboxes"))?)?;
         tracing::info!("{} offers {}, on {}", member.name(), pool.capacity, node.info.address);
@@ -194,5 +205,6 @@ fn describe(factory: &Factory, config: &Config) -> Result<WorkerInfo> {
         templates: factory.images.templates.keys().cloned().collect(),
         labels: config.labels.clone(),
         has_egress: true,
+        machine: factory.machine.clone(),
     })
 }

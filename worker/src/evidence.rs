@@ -12,7 +12,7 @@ use mayfly_proto::types::Evidence;
 
 use crate::folder::Folder;
 use crate::host;
-use crate::jail::Frozen;
+use crate::jail::Inspection;
 
 /// So that a batch whose every task trips a wire can't fill the disk.
 const MAX_AUTOMATIC_PER_TENANT: usize = 16;
@@ -23,7 +23,7 @@ pub struct Scene {
     pub of: EvidenceOf,
     pub about: serde_json::Value,
     /// Missing if the VMM has died.
-    pub vmm: Option<Frozen>,
+    pub vmm: Option<Inspection>,
     pub disk: File,
     pub is_automatic: bool,
 }
@@ -71,7 +71,7 @@ impl Locker {
             archive.append_data(&mut header, "about.json", about.as_slice())?;
             if let Some(vmm) = &vmm {
                 let mut memory = tempfile::tempfile_in(&home)?;
-                vmm.write_memory(&memory)?;
+                vmm.copy_memory(&memory)?;
                 memory.rewind()?;
                 archive.append_file("memory", &mut memory)?;
             }

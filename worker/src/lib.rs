@@ -1,7 +1,9 @@
 //! Mayfly's worker: it bakes snapshots, keeps a pool of jailed VMs restored from them, and runs
 //! what the scheduler assigns.
 
-mod agent;
+pub mod agent;
+mod blobs;
+mod cache;
 mod daemon;
 mod egress;
 mod evidence;
@@ -14,6 +16,7 @@ pub mod link;
 mod node;
 mod pool;
 mod sandbox;
+mod saved;
 mod service;
 mod snapshot;
 mod vmm;

@@ -56,7 +56,7 @@ impl Node {
                     .and_then(|main| main.progress.borrow().exit.clone())
                 {
                     Some(exit) => Source::Spent(exit),
-                    None if jail.is_empty() => Source::Pool(pool.take(spec)),
+                    None if jail.is_empty() => Source::New(life.sandbox.ticket(pool)),
                     None => {
                         unclaimed.remove(&jail);
                         Source::Jail(jails.claim(jail))
@@ -92,11 +92,13 @@ impl Node {
         let record = Record {
             assignment: Some(assignment),
             accepted_unix_us: now_us(),
+            kernel: self.info.kernel.clone(),
             ..Record::default()
         };
         journal.create(&record).inspect_err(|_| drop(fs::remove_dir_all(&journal.folder)))?;
         let life = Sandbox::from_record(journal, record, &self.around).context("it has no work")?;
-        self.hold(life, Some((pool.lease(&spec), Source::Pool(pool.take(&spec)))));
+        let start = (pool.lease(&spec), Source::New(life.sandbox.ticket(pool)));
+        self.hold(life, Some(start));
         Ok(())
     }
 

@@ -16,6 +16,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::factory::{Factory, Vm};
+use crate::image::{Root, Unfit};
 use crate::link::News;
 
 /// Making the next VM would take CPU from the command that is just starting.
@@ -45,6 +46,7 @@ struct State {
 }
 
 struct Kind {
+    root: Arc<Root>,
     ready: VecDeque<Vm>,
     waiting: VecDeque<oneshot::Sender<Result<Vm>>>,
     making: usize,
@@ -56,9 +58,10 @@ struct Kind {
 }
 
 impl Kind {
-    fn new(floor: usize) -> Self {
+    fn new(root: Arc<Root>, floor: usize) -> Self {
         let (ready, waiting) = Default::default();
         Self {
+            root,
             ready,
             waiting,
             making: 0,
@@ -109,7 +112,9 @@ impl Pool {
         news: Arc<News>,
     ) -> Result<Arc<Self>> {
         let mut state = State::default();
-        state.kinds.insert(Spec::default().resolved()?, Kind::new(floor));
+        let spec = Spec::default().resolved()?;
+        let base = factory.images.built_in(&spec.template)?;
+        state.kinds.insert(spec, Kind::new(base, floor));
         Ok(Arc::new(Self {
             factory,
             capacity,
@@ -131,10 +136,17 @@ impl Pool {
         Lease { pool: Arc::clone(self), share: spec.resources() }
     }
 
-    /// The caller holds a lease for this VM.
-    pub fn take(self: &Arc<Self>, spec: &Spec) -> Ticket {
+    /// The caller holds a lease for this VM. `None` if its root image has yet to be fetched.
+    pub fn take_known(self: &Arc<Self>, spec: &Spec) -> Option<Ticket> {
+        let known = self.state.lock().kinds.get(spec).map(|kind| Arc::clone(&kind.root));
+        let built_in = || self.factory.images.built_in(spec.image()).ok();
+        Some(self.take(spec, known.or_else(built_in)?, true))
+    }
+
+    /// A farm may have thousands of images with one task each, so a first use is no sign of demand.
+    pub fn take(self: &Arc<Self>, spec: &Spec, root: Arc<Root>, is_in_demand: bool) -> Ticket {
         let mut state = self.state.lock();
-        let kind = state.kinds.entry(spec.clone()).or_insert_with(|| Kind::new(0));
+        let kind = state.kinds.entry(spec.clone()).or_insert_with(|| Kind::new(root, 0));
         let warm = std::iter::from_fn(|| kind.ready.pop_front()).find(|vm| vm.jail.is_alive());
         if kind.ready.is_empty() {
             kind.last_needed_in_full = Instant::now();
@@ -145,7 +157,7 @@ impl Pool {
         }
         let (waiter, made) = oneshot::channel();
         kind.waiting.push_back(waiter);
-        if self.floor > 0 {
+        if self.floor > 0 && is_in_demand {
             kind.target = (kind.target + 1).min(self.capacity.cpus as usize).max(kind.floor);
         }
         self.balance(&mut state, false);
@@ -205,7 +217,7 @@ impl Pool {
                 && (kind.making < kind.waiting.len() || refill && kind.pooled() < allowed)
             {
                 kind.making += 1;
-                self.spawn(Arc::clone(self).make(spec.clone()));
+                self.spawn(Arc::clone(self).make(spec.clone(), Arc::clone(&kind.root)));
             }
         }
         state.kinds.retain(|_, kind| kind.target + kind.making + kind.waiting.len() > 0);
@@ -241,23 +253,32 @@ impl Pool {
         }
     }
 
-    async fn make(self: Arc<Self>, spec: Spec) {
+    async fn make(self: Arc<Self>, spec: Spec, root: Arc<Root>) {
         let made = async {
-            let vm = self.factory.launch(&spec, self.factory.stage(&spec).await?).await?;
+            let vm =
+                self.factory.launch(&spec, &root, self.factory.stage(&spec, &root).await?).await?;
             let nobody_waits =
                 || self.state.lock().kinds.get(&spec).is_some_and(|kind| kind.waiting.is_empty());
-            self.factory.rehearse(&vm, nobody_waits).await?;
+            self.factory.rehearse(&vm, &root, nobody_waits).await?;
             Ok(vm)
         };
         let mut made = made.await;
         let mut state = self.state.lock();
         let before = state.report();
-        if let Err(error) = &made {
+        let is_unfit = made.as_ref().is_err_and(anyhow::Error::is::<Unfit>);
+        if let Some(error) = made.as_ref().err().filter(|_| !is_unfit) {
             state.pause(error);
         }
         let Some(kind) = state.kinds.get_mut(&spec) else { return };
         kind.making -= 1;
         kind.proven = made.is_ok();
+        if let Some(error) = made.as_ref().err().filter(|_| is_unfit) {
+            // Each would otherwise wait for a bake of its own, which would fail in the same way.
+            kind.waiting
+                .drain(..)
+                .for_each(|waiter| drop(waiter.send(Err(Unfit(format!("{error:#}")).into()))));
+            kind.target = 0;
+        }
         loop {
             let Some(waiter) = kind.waiting.pop_front() else { break kind.ready.extend(made) };
             match waiter.send(made) {

@@ -1,23 +1,29 @@
-//! What gateways call: commands, policies and evidence.
+//! What gateways call: commands, ports, saving, policies and evidence.
 
 use std::sync::Arc;
 
 use futures_util::stream::BoxStream;
 use mayfly_proto::fleet::attach_frame::Frame;
 use mayfly_proto::fleet::worker_server::Worker;
-use mayfly_proto::fleet::{AttachFrame, AttachOpen, Attempt, EvidenceOf, Police};
+use mayfly_proto::fleet::{
+    AttachFrame, AttachOpen, Attempt, EvidenceOf, NudgeOf, Police, SaveRequest, TunnelOf,
+};
 use mayfly_proto::flow::{INPUTS, OUTPUTS, PerStream};
 use mayfly_proto::limits::MAX_BLOB_PIECE;
 use mayfly_proto::membership::Member;
 use mayfly_proto::types::event::Event as Kind;
-use mayfly_proto::types::{Ack, BlobPiece, Chunk, Empty, Event, RunResult};
+use mayfly_proto::types::{
+    Ack, BlobPiece, Chunk, CommandList, Empty, Event, Metrics, RunResult, Saved, TunnelFrame,
+};
 use tokio::sync::mpsc;
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::blobs;
 use crate::node::Node;
+use crate::sandbox::Sandbox;
 use crate::sandbox::spool::Spool;
-use crate::sandbox::{Sandbox, collect};
 
 type Events = mpsc::Sender<Result<Event, Status>>;
 
@@ -32,8 +38,16 @@ impl Service {
         sandbox.ok_or_else(|| Status::aborted("the worker does not hold this sandbox"))
     }
 
+    /// Once it has paused, its commands are wherever it resumes.
+    async fn find_commands(&self, attempt: Option<Attempt>) -> Result<Arc<Sandbox>, Status> {
+        let sandbox = self.find(attempt).await?;
+        sandbox.knows_its_commands().await;
+        let is_paused = sandbox.state.borrow().paused.is_some();
+        if is_paused { Err(Status::unavailable("the sandbox has paused")) } else { Ok(sandbox) }
+    }
+
     async fn open(&self, open: AttachOpen) -> Result<(Arc<Sandbox>, Arc<Spool>), Status> {
-        let sandbox = self.find(open.attempt).await?;
+        let sandbox = self.find_commands(open.attempt).await?;
         let spool = sandbox.command(open.command_id.parse()?, open.command, open.key)?;
         Ok((sandbox, spool))
     }
@@ -43,6 +57,48 @@ impl Service {
 impl Worker for Service {
     type AttachStream = ReceiverStream<Result<Event, Status>>;
     type ReadEvidenceStream = BoxStream<'static, Result<BlobPiece, Status>>;
+    type TunnelStream = BoxStream<'static, Result<TunnelFrame, Status>>;
+
+    async fn save(&self, request: Request<SaveRequest>) -> Result<Response<Saved>, Status> {
+        self.member.require_scheduler(&request)?;
+        let SaveRequest { attempt, pause } = request.into_inner();
+        self.find(attempt).await?.save(pause).await.map(Response::new)
+    }
+
+    async fn nudge(&self, request: Request<NudgeOf>) -> Result<Response<Empty>, Status> {
+        self.member.require_scheduler(&request)?;
+        let NudgeOf { attempt, command_id, nudge } = request.into_inner();
+        let (_, spool) =
+            self.open(AttachOpen { attempt, command_id, ..AttachOpen::default() }).await?;
+        spool.nudge(nudge.unwrap_or_default()).await;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn list_commands(
+        &self,
+        request: Request<Attempt>,
+    ) -> Result<Response<CommandList>, Status> {
+        self.member.require_scheduler(&request)?;
+        Ok(Response::new(CommandList {
+            commands: self.find_commands(Some(request.into_inner())).await?.list_commands(),
+        }))
+    }
+
+    async fn measure(&self, request: Request<Attempt>) -> Result<Response<Metrics>, Status> {
+        self.member.require_scheduler(&request)?;
+        self.find(Some(request.into_inner())).await?.measure().await.map(Response::new)
+    }
+
+    async fn tunnel(
+        &self,
+        request: Request<Streaming<TunnelOf>>,
+    ) -> Result<Response<Self::TunnelStream>, Status> {
+        self.member.require_scheduler(&request)?;
+        let mut rest = request.into_inner();
+        let TunnelOf { attempt, frame } = rest.message().await?.unwrap_or_default();
+        let frames = tokio_stream::iter(frame).chain(rest.map_while(|next| next.ok()?.frame));
+        self.find(attempt).await?.tunnel(frames).await.map(Response::new)
+    }
 
     async fn await_policy(&self, request: Request<Police>) -> Result<Response<Empty>, Status> {
         self.member.require_scheduler(&request)?;
@@ -61,7 +117,7 @@ impl Worker for Service {
             Ok(BlobPiece { digest: String::new(), data: data.map_err(no_evidence)? })
         };
         Ok(Response::new(Box::pin(tokio_stream::iter(
-            collect::pieces(file, MAX_BLOB_PIECE).map(piece),
+            blobs::pieces(file, MAX_BLOB_PIECE).map(piece),
         ))))
     }
 
@@ -85,10 +141,11 @@ impl Worker for Service {
         };
         let from = open.from.unwrap_or_default().into();
         let (sandbox, spool) = self.open(open).await?;
-        let (events, stream) = mpsc::channel(4);
+        let (breaks, (events, stream)) = (spool.progress.borrow().breaks, mpsc::channel(4));
         let node = Arc::clone(&self.node);
         tokio::spawn(async move {
             spool.attached.send_modify(|count| *count += 1);
+            let mut progress = spool.progress.subscribe();
             let relayed = async {
                 tokio::try_join!(
                     listen(frames, &sandbox, &spool),
@@ -100,6 +157,9 @@ impl Worker for Service {
                 relayed = relayed => if let Err(status) = relayed {
                     drop(events.send(Err(status)).await);
                 },
+                () = async { drop(progress.wait_for(|progress| progress.breaks != breaks).await) } => {
+                    drop(events.send(Err(Status::unavailable("the sandbox is being saved"))).await);
+                }
                 () = events.closed() => {}
             }
             spool.attached.send_modify(|count| *count -= 1);
@@ -179,7 +239,7 @@ async fn tell(
                 id: sandbox.attempt.sandbox_id.clone(),
                 exit: progress.exit,
                 isolation: node.info.isolation,
-                kernel: node.info.kernel.clone(),
+                kernel: sandbox.kernel.clone(),
                 start_us: progress.start_us,
                 warm,
                 ..RunResult::default()

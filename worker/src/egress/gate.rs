@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::net::{SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -89,9 +89,7 @@ impl Gate {
             _ if sighting.denied => {}
             Kind::Lookup => {
                 self.meter.lookups.add(1);
-                let addresses =
-                    sighting.addresses.iter().filter_map(|address| address.parse().ok());
-                addresses.for_each(|address| self.names.lock().learn(&sighting.target, address));
+                self.learn(sighting);
             }
             Kind::Connection => drop(self.meter.connections.add(1)),
             Kind::Transfer => drop(self.meter.bytes.add(sighting.bytes_out + sighting.bytes_in)),
@@ -111,6 +109,25 @@ impl Gate {
     pub fn enforce(&self, policy: Policy) {
         self.witness.react_with(policy.reactions.unwrap_or_default());
         self.policy.send_replace(Arc::new(Enforced::new(policy)));
+    }
+
+    pub fn watch_policy(&self) -> watch::Receiver<Arc<Enforced>> {
+        self.policy.subscribe()
+    }
+
+    /// What the guest may have cached, in the form that [`Self::learn`] takes.
+    pub fn lookups(&self) -> Vec<Sighting> {
+        let lookup = |(address, name): (Ipv4Addr, &String)| Sighting {
+            target: name.clone(),
+            addresses: vec![address.to_string()],
+            ..Sighting::default()
+        };
+        self.names.lock().all().map(lookup).collect()
+    }
+
+    pub fn learn(&self, lookup: &Sighting) {
+        let addresses = lookup.addresses.iter().filter_map(|address| address.parse().ok());
+        addresses.for_each(|address| self.names.lock().learn(&lookup.target, address));
     }
 
     pub async fn reaches_version(&self, version: u32) {

@@ -33,6 +33,13 @@ impl Names {
         self.by_address.get(&address).map_or(&[], Vec::as_slice)
     }
 
+    /// The oldest first.
+    pub fn all(&self) -> impl Iterator<Item = (Ipv4Addr, &String)> {
+        self.oldest_first
+            .iter()
+            .flat_map(|&address| self.at(address).iter().rev().map(move |name| (address, name)))
+    }
+
     pub fn learn(&mut self, name: &str, address: Ipv4Addr) {
         let names = self.by_address.entry(address).or_default();
         if names.is_empty() {

@@ -1,4 +1,4 @@
-//! The guest kernel and the templates, built on first use and kept in the user's cache.
+//! The guest kernel and the `base` template, built on first use and kept in the user's cache.
 //!
 //! ```text
 //! kernels/VERSION/   vmlinuz, version, lib/, digest, boot-HASH/*.ko
@@ -7,16 +7,19 @@
 //! ```
 
 mod initramfs;
+mod root;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use mayfly_proto::limits::DEFAULT_TEMPLATE;
 
+pub use self::root::{Root, Unfit};
 use crate::folder::Folder;
 use crate::host;
 
@@ -104,7 +107,7 @@ impl Image {
 pub struct Images {
     pub kernel: Image,
     pub kernel_version: String,
-    pub templates: BTreeMap<String, Image>,
+    pub templates: BTreeMap<String, Arc<Root>>,
     pub agent: &'static [u8],
     boot_modules: Folder,
 }
@@ -112,7 +115,9 @@ pub struct Images {
 impl Images {
     pub fn open(cache: &Path, agent: &'static [u8]) -> Result<Self> {
         let kernel = cache.join("kernels/default");
-        let base = Image::open(&cache.join("templates").join(DEFAULT_TEMPLATE), TEMPLATE_FILE)?;
+        let Image { file, digest } =
+            Image::open(&cache.join("templates").join(DEFAULT_TEMPLATE), TEMPLATE_FILE)?;
+        let base = Arc::new(Root { file, digest, template: None });
         Ok(Self {
             kernel: Image::open(&kernel, KERNEL_FILE)?,
             kernel_version: fs::read_to_string(kernel.join("version"))?.trim().into(),
@@ -122,8 +127,8 @@ impl Images {
         })
     }
 
-    pub fn template(&self, name: &str) -> Result<&Image> {
-        self.templates.get(name).with_context(|| format!("there is no template {name:?}"))
+    pub fn built_in(&self, name: &str) -> Result<Arc<Root>> {
+        self.templates.get(name).cloned().with_context(|| format!("there is no template {name:?}"))
     }
 
     pub fn write_initramfs(&self, to: &File) -> Result<()> {

@@ -166,7 +166,7 @@ impl<'a> Keeper<'a> {
                 return Ok(vec![self.sockets.try_clone()?.into(), keeper]);
             }
             KeeperRequest::Listen => return self.network.open_sockets(),
-            KeeperRequest::Freeze => return self.freeze(),
+            KeeperRequest::Inspect { freeze } => return self.inspect(freeze),
             KeeperRequest::Furnish { files, limits } => {
                 for ((name, access), file) in files.iter().zip(&fds) {
                     self.share(plain(name)?, file, *access)
@@ -186,12 +186,14 @@ impl<'a> Keeper<'a> {
         Ok(Vec::new())
     }
 
-    fn freeze(&self) -> Result<Vec<OwnedFd>> {
+    fn inspect(&self, freeze: bool) -> Result<Vec<OwnedFd>> {
         let vmm =
             pidfd_open(Pid::from_child(self.vmm.as_ref().context("no VMM")?), PidfdFlags::empty())?;
-        rustix::process::pidfd_send_signal(&vmm, Signal::STOP)?;
-        let stilled = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-        rustix::process::waitid(WaitId::PidFd(vmm.as_fd()), stilled)?;
+        if freeze {
+            rustix::process::pidfd_send_signal(&vmm, Signal::STOP)?;
+            let stilled = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            rustix::process::waitid(WaitId::PidFd(vmm.as_fd()), stilled)?;
+        }
         // This /proc is the host's, where the VMM has another number.
         let about = fs::read_to_string(format!("/proc/self/fdinfo/{}", vmm.as_raw_fd()))?;
         let pid = about

@@ -13,6 +13,7 @@ use rustix::io::FdFlags;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::process::{Gid, Resource, Rlimit, Uid};
 use rustix::thread::{self, CapabilitySet, UnshareFlags};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use super::helper::Program;
 use super::network;
@@ -50,7 +51,11 @@ pub fn command(program: &Program, base: &Path, uid: u32) -> io::Result<Command> 
         // A core dump would hold the guest's memory.
         rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
         thread::set_no_new_privs(true)?;
-        own_root.as_ref().map_or(Ok(()), |(root, _)| enter(root).and_then(|()| become_user(uid)))
+        own_root.as_ref().map_or(Ok(()), |(root, _)| {
+            enter(root)
+                .and_then(|()| become_user(uid))
+                .and_then(|()| skip_hole_punching().map_err(io::Error::other))
+        })
     };
     // SAFETY: the keeper has one thread, so its child may do anything before it executes.
     unsafe { command.env_clear().pre_exec(confine) };
@@ -85,6 +90,15 @@ fn become_user(uid: u32) -> io::Result<()> {
     thread::set_thread_groups(&[])?;
     thread::set_thread_gid(Gid::from_raw(uid))?;
     Ok(thread::set_thread_uid(Uid::from_raw(uid))?)
+}
+
+/// QEMU gives a guest's freed pages back only once it has punched them out of the memory's file, which
+/// is sealed. So the call is made to succeed, and do nothing.
+fn skip_hole_punching() -> Result<(), seccompiler::Error> {
+    let (calls, arch) =
+        ([(libc::SYS_fallocate, Vec::new())].into(), std::env::consts::ARCH.try_into()?);
+    let filter = SeccompFilter::new(calls, SeccompAction::Allow, SeccompAction::Errno(0), arch)?;
+    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
 }
 
 pub fn restrict_mount(mount: impl AsFd, access: Access) -> io::Result<()> {

@@ -8,8 +8,8 @@
 //! A jail's folder is made first and removed last, so after a crash the folders list every jail.
 
 mod cgroup;
-mod frozen;
 pub mod helper;
+mod inspection;
 mod keeper;
 mod launch;
 mod network;
@@ -17,6 +17,7 @@ mod protocol;
 mod steering;
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -37,8 +38,8 @@ use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-pub use self::frozen::Frozen;
 pub use self::helper::Program;
+pub use self::inspection::Inspection;
 pub use self::protocol::{Access, Ending, FILES, Limits, SOCKETS};
 use self::protocol::{HelperRequest, KeeperRequest};
 use crate::blocking;
@@ -267,25 +268,30 @@ impl Jail {
         Wire::new(sockets.try_into().map_err(|_| anyhow!("a wrong answer"))?)
     }
 
-    pub async fn freeze(&self) -> Result<Frozen> {
-        let files = self.claim.ask_keeper(KeeperRequest::Freeze, Vec::new()).await?;
+    /// With `freeze`, the VMM is first stopped for good.
+    pub async fn inspect(&self, freeze: bool) -> Result<Inspection> {
+        let files = self.claim.ask_keeper(KeeperRequest::Inspect { freeze }, Vec::new()).await?;
         let [maps, pagemap, mem, base] =
             <[_; 4]>::try_from(files).map_err(|_| anyhow!("a wrong answer"))?.map(File::from);
-        Ok(Frozen { maps, pagemap, mem, base })
+        Ok(Inspection { maps, pagemap, mem, base })
     }
 
-    /// A path that a VMM controls, and so one to trust only before its guest has run user code.
-    pub fn socket_path(&self, name: &str) -> PathBuf {
-        path_of(&self.sockets).join(name)
+    /// A file that the jail has been furnished with, even if it has since been deleted.
+    pub fn shared(&self, name: &str) -> io::Result<File> {
+        File::open(path_of(&self.sockets).join("..").join(FILES).join(name))
+    }
+
+    /// One of the VMM's sockets. A link in its place must not lead the worker to a socket of the host's.
+    pub fn pin(&self, name: &str) -> io::Result<OwnedFd> {
+        let pinned = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        Ok(rustix::fs::openat(&self.sockets, name, pinned, Mode::empty())?)
     }
 
     /// Connects to one of the VMM's sockets, waiting for the VMM to make it.
     pub async fn connect(&self, name: &str) -> UnixStream {
         let mut pause = Duration::from_millis(1);
         loop {
-            // A link in its place must not lead the worker to a socket of the host's.
-            let pinned = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            if let Ok(socket) = rustix::fs::openat(&self.sockets, name, pinned, Mode::empty())
+            if let Ok(socket) = self.pin(name)
                 && let Ok(stream) = UnixStream::connect(path_of(&socket)).await
             {
                 return stream;

@@ -44,8 +44,8 @@ pub enum KeeperRequest {
     Start { args: Vec<String> },
     /// Answered with the sockets that hear the guest.
     Listen,
-    /// Stops the VMM for good. Answered with the files of a `Frozen`.
-    Freeze,
+    /// Answered with the files of an `Inspection`. It may first stop the VMM for good.
+    Inspect { freeze: bool },
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]

@@ -1,22 +1,18 @@
 //! Tasks that nobody attaches to: the worker feeds them their inputs and hands in their outputs.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Seek, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use bytes::Bytes;
 use mayfly_proto::TASK_DIR;
-use mayfly_proto::fleet::control_client::ControlClient;
-use mayfly_proto::fleet::{BlobOf, OutputPiece};
 use mayfly_proto::flow::{MAX_CHUNK, OUTPUTS};
-use mayfly_proto::limits::{MAX_BLOB_PIECE, MAX_INLINE_BYTES};
-use mayfly_proto::types::{BlobPiece, Chunk, Inputs, Outputs, Payload, Stream};
-use tonic::Status;
-use tonic::transport::Channel;
+use mayfly_proto::limits::MAX_INLINE_BYTES;
+use mayfly_proto::types::{Chunk, Inputs, Outputs, Payload, Stream};
 
 use super::spool::Spool;
-use crate::briefly;
+use crate::blobs::{digest_of, pieces};
 use crate::link::Schedulers;
 
 /// A task's inputs as the two streams that its command reads.
@@ -63,23 +59,7 @@ impl Courier<'_> {
         let mut file = tempfile::tempfile_in(self.scratch)?;
         file.write_all(&payload.data)?;
         if !payload.blob.is_empty() {
-            let request = BlobOf {
-                attempt: Some(self.schedulers.attempt.clone()),
-                digest: payload.blob.clone(),
-            };
-            let download = |mut scheduler: ControlClient<Channel>| {
-                let (mut file, request) = (&file, request.clone());
-                async move {
-                    file.rewind().map_err(local_fault)?;
-                    let mut pieces = scheduler.read_input(request).await?.into_inner();
-                    while let Some(piece) = pieces.message().await? {
-                        file.write_all(&piece.data).map_err(local_fault)?;
-                    }
-                    Ok(())
-                }
-            };
-            self.schedulers.ask(download).await.map_err(briefly).context("can't fetch an input")?;
-            ensure!(digest_of(&file)? == payload.blob, "the input {} is damaged", payload.blob);
+            self.schedulers.download(&payload.blob, &file).await?;
         }
         file.rewind()?;
         Ok(file)
@@ -108,40 +88,10 @@ impl Courier<'_> {
 
     async fn upload(&self, path: &Path) -> Result<String> {
         let file = File::open(path)?;
-        let digest = crate::blocking(move || digest_of(&file)).await?;
-        let upload = |mut scheduler: ControlClient<Channel>| {
-            let (attempt, digest) = (self.schedulers.attempt.clone(), digest.clone());
-            async move {
-                // A read that fails cuts the stream short, and the scheduler then refuses the digest.
-                let data = pieces(File::open(path).map_err(local_fault)?, MAX_BLOB_PIECE)
-                    .map_while(Result::ok);
-                let pieces = data.map(move |data| OutputPiece {
-                    attempt: Some(attempt.clone()),
-                    piece: Some(BlobPiece { digest: digest.clone(), data }),
-                });
-                scheduler.write_output(tokio_stream::iter(pieces)).await.map(drop)
-            }
-        };
-        self.schedulers.ask(upload).await.map_err(briefly).context("can't store an output")?;
+        let (digest, file) = crate::blocking(move || Ok((digest_of(&file)?, file))).await?;
+        self.schedulers.upload(&digest, &file).await?;
         Ok(digest)
     }
-}
-
-fn local_fault(error: io::Error) -> Status {
-    Status::data_loss(format!("the worker's disk failed: {error}"))
-}
-
-fn digest_of(mut file: &File) -> Result<String> {
-    file.rewind()?;
-    Ok(blake3::Hasher::new().update_reader(file)?.finalize().to_hex().to_string())
-}
-
-pub fn pieces(file: File, size: usize) -> impl Iterator<Item = io::Result<Bytes>> {
-    std::iter::from_fn(move || {
-        let mut data = Vec::new();
-        let read = (&file).take(size as u64).read_to_end(&mut data);
-        read.map(|count| (count > 0).then(|| data.into())).transpose()
-    })
 }
 
 impl Staged {

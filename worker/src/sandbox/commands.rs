@@ -7,7 +7,7 @@ use mayfly_proto::audit;
 use mayfly_proto::id::CommandId;
 use mayfly_proto::limits::{MAX_BLOB_BYTES, MAX_RUNNING_COMMANDS, MIB};
 use mayfly_proto::types::sighting::Kind;
-use mayfly_proto::types::{Command, Exit, Sighting};
+use mayfly_proto::types::{Command, CommandInfo, Exit, Sighting};
 use tonic::Status;
 
 use super::journal::{CommandRecord, Record};
@@ -38,21 +38,40 @@ impl Sandbox {
         self.commands.lock().by_id.get(&CommandId::main()).filter(|_| self.is_task()).cloned()
     }
 
-    pub(super) fn enlist(
+    /// Takes up the commands of a journal, or of a saved VM.
+    pub(super) fn take_up(&self, mut record: Record) {
+        record.lookups.iter().for_each(|lookup| self.gate.learn(lookup));
+        let mut commands = Vec::from_iter(std::mem::take(&mut record.commands));
+        commands.sort_by_key(|(_, command)| command.accepted_unix_us);
+        for (id, command) in
+            commands.into_iter().filter_map(|(id, command)| Some((id.parse().ok()?, command)))
+        {
+            self.enlist(&mut self.commands.lock(), id, command, &record);
+        }
+    }
+
+    pub fn list_commands(&self) -> Vec<CommandInfo> {
+        let mut spools = Vec::from_iter(self.commands.lock().by_id.values().cloned());
+        spools.sort_by_key(|spool| spool.accepted_unix_us);
+        spools.iter().map(|spool| spool.info()).collect()
+    }
+
+    fn enlist(
         &self,
         commands: &mut Commands,
         id: CommandId,
         record: CommandRecord,
         marks: &Record,
     ) -> Arc<Spool> {
-        let CommandRecord { command, accepted_unix_us, exit, start_us, released } = record;
+        let CommandRecord { command, accepted_unix_us, exit, start_us, released, argv } = record;
         let state = self.state.borrow();
         let exit = exit.or_else(|| Some(self.cut_short(state.ended.as_ref()?.exit.as_ref()?)));
         let command = command.filter(|_| exit.is_none());
         let [cancelled, cut] = [&marks.cancelled, &marks.cut]
             .map(|ids| ids.iter().any(|marked| marked == id.as_str()));
         let progress = Progress { exit, start_us, released, cut, ..Progress::default() };
-        let (spool, inputs) = Spool::new(&self.journal.folder, id.clone(), progress);
+        let (spool, inputs) =
+            Spool::new(&self.journal.folder, id.clone(), argv, accepted_unix_us, progress);
         if !marks.jail.is_empty() {
             spool.recount();
         }
@@ -66,8 +85,7 @@ impl Sandbox {
             Some(command) => drop(self.jobs.try_send(Job {
                 spool: Arc::clone(&spool),
                 command,
-                accepted_unix_us,
-                inputs,
+                inputs: inputs.into(),
             })),
             None => commands.ended.push_back(Arc::clone(&spool)),
         }
@@ -91,6 +109,11 @@ impl Sandbox {
         if self.is_task() || self.state.borrow().ended.is_some() {
             return Err(Status::failed_precondition(format!("{name} takes no more commands")));
         }
+        if self.state.borrow().is_pausing {
+            return Err(Status::failed_precondition(format!(
+                "{name} is being paused; resume it first"
+            )));
+        }
         if commands.by_id.len() - commands.ended.len() >= MAX_RUNNING_COMMANDS {
             let refusal = format!("a sandbox runs at most {MAX_RUNNING_COMMANDS} commands at once");
             return Err(Status::resource_exhausted(refusal));
@@ -100,7 +123,7 @@ impl Sandbox {
             kind: Kind::Command.into(),
             target: id.to_string(),
             key,
-            argv,
+            argv: argv.clone(),
             ..Sighting::default()
         }) {
             return Err(Status::internal("the worker can't record that"));
@@ -108,6 +131,7 @@ impl Sandbox {
         let record = CommandRecord {
             command: Some(command),
             accepted_unix_us: now_us(),
+            argv,
             ..Default::default()
         };
         self.note_command(&id, record.clone()).map_err(unrecorded)?;
@@ -132,7 +156,9 @@ impl Sandbox {
                 exit: Some(exit.clone()),
                 start_us,
                 released,
-                ..CommandRecord::default()
+                argv: spool.argv.clone(),
+                accepted_unix_us: spool.accepted_unix_us,
+                command: None,
             },
         )
     }

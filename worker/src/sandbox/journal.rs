@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use mayfly_proto::fleet::{Assignment, Ended};
-use mayfly_proto::types::{Command, Evidence, Exit};
+use mayfly_proto::types::{Command, Evidence, Exit, Sighting};
 use parking_lot::Mutex;
 use prost::Message;
 
@@ -45,6 +45,15 @@ pub struct Record {
     pub policy: Option<Vec<u8>>,
     #[prost(message, tag = "11")]
     pub evidence: Option<Evidence>,
+    /// The VM may have been stopped to be saved, and must be set going again.
+    #[prost(bool, optional, tag = "12")]
+    pub is_stopped: Option<bool>,
+    /// Made before the VM was saved.
+    #[prost(message, repeated, tag = "13")]
+    pub lookups: Vec<Sighting>,
+    /// The guest's, if it was not saved with one.
+    #[prost(string, tag = "14")]
+    pub kernel: String,
 }
 
 #[derive(Clone, Message, PartialEq)]
@@ -59,6 +68,9 @@ pub struct CommandRecord {
     pub start_us: u64,
     #[prost(bool, tag = "5")]
     pub released: bool,
+    /// The start of the command, which is itself dropped once it has ended.
+    #[prost(string, repeated, tag = "6")]
+    pub argv: Vec<String>,
 }
 
 /// A sandbox's folder, which also holds its commands' output.
@@ -103,6 +115,11 @@ impl Journal {
         // Half an entry would hide every later one.
         file.write_all(&addition.encode_length_delimited_to_vec())
             .inspect_err(|_| drop(file.set_len(length)))
+    }
+
+    pub fn read(&self) -> io::Result<Record> {
+        let _writing = self.compacted.lock();
+        Self::recover(&self.folder)
     }
 
     /// Cuts off a last entry that a crash left unfinished.

@@ -1,41 +1,39 @@
 //! The one tokio task that owns a sandbox's VM.
 
-use std::future::pending;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
-use mayfly_proto::fleet::Ended;
-use mayfly_proto::limits::MAX_INLINE_BYTES;
+use mayfly_proto::fleet::{Ended, Policy};
+use mayfly_proto::limits::{MAX_INLINE_BYTES, MAX_REASON_BYTES};
 use mayfly_proto::membership::Member;
-use mayfly_proto::saturate;
 use mayfly_proto::types::{Exit, Outcome, Outputs};
+use mayfly_proto::{saturate, unix_time};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
+use super::Sandbox;
 use super::collect::Courier;
 use super::journal::Record;
-use super::relay::{self, Job};
-use super::transcript::Fatal;
-use super::{Sandbox, now_us};
+use super::relay::Job;
+use super::saving::SaveRequest;
 use crate::agent::Agent;
 use crate::egress::Uplink;
 use crate::evidence::Locker;
-use crate::factory::Vm;
 use crate::host;
+use crate::image::Unfit;
 use crate::jail::{Claim, Jail};
 use crate::link::News;
 use crate::pool::{Lease, Pool, Ticket};
+use crate::saved::Depot;
 
 /// How long output waits for its caller once the sandbox has ended.
 const OUTPUT_RETENTION: Duration = Duration::from_secs(3600);
 const SHORTEST_RETENTION: Duration = Duration::from_secs(30);
-const ADOPTION_LIMIT: Duration = Duration::from_secs(120);
 
 /// Where a sandbox's VM comes from.
 pub enum Source {
-    Pool(Ticket),
+    /// With no ticket, something must be fetched first.
+    New(Option<Ticket>),
     /// An earlier run of the worker left it running.
     Jail(Claim),
     /// An earlier run of the worker saw its command end, and had yet to hand in the outputs.
@@ -48,22 +46,28 @@ pub struct Surroundings {
     pub member: Arc<Member>,
     pub uplink: Arc<Uplink>,
     pub locker: Arc<Locker>,
+    pub depot: Arc<Depot>,
 }
 
 pub struct Life {
     pub sandbox: Arc<Sandbox>,
     pub(super) jobs: mpsc::Receiver<Job>,
+    pub(super) saves: mpsc::Receiver<SaveRequest>,
 }
 
-fn fault(error: impl Into<anyhow::Error>) -> Exit {
-    Exit::because(Outcome::InfraError, format!("{:#}", error.into()))
+pub(super) fn fault(error: impl Into<anyhow::Error>) -> Exit {
+    let error = error.into();
+    Exit::because(
+        if error.is::<Unfit>() { Outcome::Crashed } else { Outcome::InfraError },
+        format!("{:.MAX_REASON_BYTES$}", format!("{error:#}")),
+    )
 }
 
 /// A sandbox's VM in parts, since one that is taken back has a jail before it has an agent.
 #[derive(Default)]
-struct Machine {
-    jail: Option<Jail>,
-    agent: Option<Agent>,
+pub(super) struct Machine {
+    pub jail: Option<Jail>,
+    pub agent: Option<Agent>,
 }
 
 impl Life {
@@ -77,26 +81,28 @@ impl Life {
             Source::Jail(claim) => match claim.open().await {
                 Ok(jail) => {
                     vm.jail = Some(jail);
-                    None
+                    Ok(None)
                 }
-                Err(ending) => Some(Err(sandbox.judge(&ending))),
+                Err(ending) => Err(sandbox.judge(&ending)),
             },
-            Source::Pool(ticket) => Some(Ok(ticket)),
-            Source::Spent(exit) => Some(Err(exit)),
+            Source::New(ticket) => Ok(ticket),
+            Source::Spent(exit) => Err(exit),
         };
         let mut exit = tokio::select! {
             biased;
             exit = sandbox.stopped() => exit,
-            Err(exit) = async { self.occupy(source.transpose()?, &mut vm, &courier, around).await } => exit,
+            Err(exit) = async { self.occupy(source?, &mut vm, &courier, around).await } => exit,
             never = sandbox.witness.keep_testifying(&sandbox.schedulers) => match never {},
         };
+        sandbox.state.send_modify(|state| state.remote = None);
         sandbox.gate.close().await;
         sandbox.conclude(&mut exit, vm.jail.as_ref(), around).await;
         if exit.run_us == 0 && vm.jail.is_some() {
             exit.run_us = saturate(began.elapsed().as_micros());
         }
         self.jobs.close();
-        while self.jobs.try_recv().is_ok() {}
+        self.saves.close();
+        while self.jobs.try_recv().is_ok() || self.saves.try_recv().is_ok() {}
 
         let small =
             sandbox.main().is_some_and(|main| main.stored_bytes() <= MAX_INLINE_BYTES as u64);
@@ -122,52 +128,16 @@ impl Life {
         sandbox.end(exit, outputs, &around.news);
     }
 
-    /// Fills `vm`, and runs commands in it until it must end. With no ticket, it has its jail.
-    async fn occupy(
-        &mut self,
-        ticket: Option<Ticket>,
-        vm: &mut Machine,
-        courier: &Courier<'_>,
-        around: &Surroundings,
-    ) -> Result<std::convert::Infallible, Exit> {
-        let sandbox = &self.sandbox;
-        let staged = match &sandbox.inputs {
-            Some(inputs) => Some(courier.fetch(inputs).await.map_err(fault)?),
-            None => None,
-        };
-        let (jail, agent) = sandbox.obtain(ticket, vm, &around.pool).await?;
-        let mut alerts = std::pin::pin!(sandbox.hear_alerts(agent));
-        if !sandbox.is_task() {
-            around.news.post(|report| report.ready.push(sandbox.attempt.clone()));
-        }
-        let mut feed = std::pin::pin!(async {
-            if let Some((staged, main)) = staged.zip(sandbox.main()) {
-                staged.feed(&main).await?;
-            }
-            pending::<anyhow::Result<()>>().await
-        });
-        let mut running = FuturesUnordered::new();
-        loop {
-            tokio::select! {
-                biased;
-                Some(end) = running.next() => if let Err(exit) = end {
-                    sandbox.gate.settle().await;
-                    return Err(exit);
-                },
-                Some(job) = self.jobs.recv() => running.push(sandbox.run(agent, job)),
-                ending = jail.ended() => return Err(sandbox.judge(&ending)),
-                never = &mut alerts => match never {},
-                Err(error) = &mut feed => return Err(fault(error)),
-            }
-        }
-    }
-
     /// Waits until nobody can need the sandbox's record or output, and deletes them.
     pub async fn linger(self) {
         let sandbox = self.sandbox;
         sandbox.forgotten().await;
-        let scheduler_has_all =
-            sandbox.state.borrow().ended.as_ref().is_some_and(|ended| ended.outputs.is_some());
+        let scheduler_has_all = sandbox
+            .state
+            .borrow()
+            .ended
+            .as_ref()
+            .is_some_and(|ended| ended.outputs.is_some() || ended.paused.is_some());
         if !scheduler_has_all && sandbox.inputs.is_none() {
             let _only_costs_a_repeated_report =
                 sandbox.journal.append(&Record { forgotten: true, ..Record::default() });
@@ -203,68 +173,26 @@ impl Sandbox {
         let mut halt = self.witness.halt.subscribe();
         let stop =
             async { halt.wait_for(Option::is_some).await.ok()?.clone().map(|halt| halt.exit) };
-        let age = Duration::from_micros(now_us().saturating_sub(self.accepted_unix_us));
         tokio::select! {
             exit = stop => exit.unwrap_or_default(),
-            () = sleep(self.lifetime.unwrap_or_default().saturating_sub(age)), if !self.is_task() => {
-                Exit::because(Outcome::Timeout, "the sandbox reached the end of its lifetime")
-            }
+            () = self.expires(false), if !self.is_task() => Exit::because(Outcome::Timeout, "the sandbox reached the end of its lifetime"),
         }
     }
 
-    async fn obtain<'a>(
-        &self,
-        ticket: Option<Ticket>,
-        vm: &'a mut Machine,
-        pool: &Pool,
-    ) -> Result<(&'a Jail, &'a Agent), Exit> {
-        if let Some(ticket) = ticket {
-            let warm = matches!(ticket, Ticket::Warm(_));
-            let Vm { jail, agent, wire } = ticket.redeem().await.map_err(fault)?;
-            let record = Record { jail: jail.name().into(), warm, ..Record::default() };
-            self.journal.append(&record).map_err(fault)?;
-            self.state.send_modify(|state| (state.has_vm, state.warm) = (true, warm));
-            self.gate.open(wire);
-            return Ok((vm.jail.insert(jail), vm.agent.insert(agent)));
-        }
-        let jail = vm.jail.as_ref().expect("with no ticket, there is a jail");
-        match jail.listen().await {
-            Ok(wire) => self.gate.open(wire),
-            Err(error) if self.gate.has_egress() && jail.is_alive() => return Err(fault(error)),
-            // A release that gave VMs no network made this jail, or its VMM has just died.
-            Err(_) => {}
-        }
-        tokio::select! {
-            ending = jail.ended() => Err(self.judge(&ending)),
-            connected = timeout(ADOPTION_LIMIT, Agent::connect(&*pool.factory.driver, jail)) => match connected {
-                Ok(Ok(agent)) => Ok((jail, vm.agent.insert(agent))),
-                _ => Err(Exit::because(Outcome::Crashed, "the guest's agent went silent")),
-            },
-        }
-    }
-
-    /// Fails with the sandbox's end, if this command brings it about.
-    async fn run(&self, agent: &Agent, job: Job) -> Result<(), Exit> {
-        let began = self.witness.now();
-        let spool = Arc::clone(&job.spool);
-        let (exit, release) = match relay::run(self, agent, job)
-            .await
-            .and_then(|(exit, release)| Ok((self.review(exit, began)?, release)))
-        {
-            Ok((exit, _)) | Err(Fatal(exit)) if self.is_task() => return Err(exit),
-            Ok(ended) => ended,
-            Err(Fatal(exit)) => {
-                self.retire(spool, exit.clone());
-                return Err(exit);
+    /// Returns at the end of its lifetime, if `into_pause` says what is to happen then.
+    pub(super) async fn expires(&self, into_pause: bool) {
+        let mut policies = self.gate.watch_policy();
+        loop {
+            let Policy { ends_unix_ms, pause_at_end, .. } = policies.borrow_and_update().given;
+            let first_end =
+                Duration::from_micros(self.accepted_unix_us) + self.lifetime.unwrap_or_default();
+            let end =
+                if ends_unix_ms == 0 { first_end } else { Duration::from_millis(ends_unix_ms) };
+            tokio::select! {
+                () = sleep(end.saturating_sub(unix_time())), if pause_at_end == into_pause => return,
+                _ = policies.changed() => {}
             }
-        };
-        let recorded = self.note_exit(&spool, &exit, false);
-        self.retire(spool, exit);
-        if recorded.is_ok() {
-            release.send().await;
         }
-        let _the_next_command_will_tell = agent.keep_spare_line().await;
-        Ok(())
     }
 
     /// Otherwise a restart between the VM's death and the report would pass for a fault of the host.
@@ -284,6 +212,7 @@ impl Sandbox {
             nothing_ran,
             outputs,
             evidence: self.state.borrow().evidence.clone(),
+            paused: self.state.borrow().paused.clone(),
         };
         if let Err(error) =
             self.journal.append(&Record { ended: Some(ended.clone()), ..Record::default() })
@@ -292,10 +221,15 @@ impl Sandbox {
         }
         let commands = self.commands.lock();
         self.state.send_modify(|state| state.ended = Some(ended.clone()));
+        let is_paused = ended.paused.is_some();
         news.post(|report| report.ended.push(ended));
         for spool in commands.by_id.values() {
             spool.progress.send_modify(|progress| {
-                progress.exit.get_or_insert_with(|| self.cut_short(&exit));
+                if is_paused {
+                    progress.breaks += 1;
+                } else {
+                    progress.exit.get_or_insert_with(|| self.cut_short(&exit));
+                }
             });
         }
     }

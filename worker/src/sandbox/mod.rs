@@ -2,18 +2,22 @@
 //!
 //! ```text
 //! accepted ─► has a VM ─► runs commands ─► ended ─► forgotten ─► output taken or expired ─► deleted
-//!     └──────────┴─ stopped, out of time, VMM died ─┘
+//!     └──────────┴─ stopped, paused, VMM died ──────┘
 //! ```
 //!
 //! After a restart, the journal puts it back at the step that it had reached.
 
-pub mod collect;
+mod collect;
 mod commands;
 pub mod journal;
 pub mod life;
+mod obtain;
 mod quarantine;
 mod relay;
+mod remote;
+mod saving;
 pub mod spool;
+mod tenure;
 mod transcript;
 mod vigil;
 
@@ -24,24 +28,33 @@ use mayfly_proto::fleet::assignment::Work;
 use mayfly_proto::fleet::{Attempt, Ended, Policy};
 use mayfly_proto::id::CommandId;
 use mayfly_proto::limits::MAX_RUNNING_COMMANDS;
-use mayfly_proto::types::{Evidence, Exit, Inputs, Outcome, Reaction, Spec};
+use mayfly_proto::types::{Evidence, Exit, Inputs, Outcome, Reaction, Saved, Spec, Template};
 use mayfly_proto::{saturate, unix_time};
 use parking_lot::Mutex;
 use prost::Message;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 
 use self::commands::Commands;
 use self::journal::{CommandRecord, Journal, Record};
 use self::life::{Life, Surroundings};
 use self::relay::Job;
+use self::saving::SaveRequest;
+use crate::agent::Remote;
 use crate::egress::Gate;
 use crate::link::Schedulers;
+use crate::pool::{Pool, Ticket};
 use crate::witness::{Halt, Witness};
 
 pub struct Sandbox {
     pub attempt: Attempt,
     tenant: String,
     spec: Spec,
+    pub kernel: String,
+    /// Missing for `base`.
+    template: Option<Template>,
+    /// What its VM is restored from, if not the template's snapshot.
+    saved: Option<Saved>,
+    is_copy: bool,
     /// A task has none: it ends with its command.
     lifetime: Option<Duration>,
     inputs: Option<Inputs>,
@@ -51,6 +64,8 @@ pub struct Sandbox {
     journal: Journal,
     commands: Mutex<Commands>,
     jobs: mpsc::Sender<Job>,
+    saves: mpsc::Sender<SaveRequest>,
+    tunnels: Arc<Semaphore>,
     pub state: watch::Sender<State>,
     pub gate: Arc<Gate>,
     witness: Arc<Witness>,
@@ -61,6 +76,11 @@ pub struct Sandbox {
 pub struct State {
     pub has_vm: bool,
     pub warm: bool,
+    /// While it runs commands.
+    remote: Option<Remote>,
+    is_stopped: bool,
+    is_pausing: bool,
+    pub paused: Option<Saved>,
     evidence: Option<Evidence>,
     pub ended: Option<Ended>,
     pub forgotten: bool,
@@ -87,6 +107,7 @@ impl Sandbox {
                     output_paths.clone_from(&command.outputs);
                 }
                 let main = CommandRecord {
+                    argv: mayfly_proto::audit::abridge(&command.argv),
                     command: Some(command),
                     accepted_unix_us,
                     ..Default::default()
@@ -96,7 +117,12 @@ impl Sandbox {
             }
         };
         let (jobs, queue) = mpsc::channel(MAX_RUNNING_COMMANDS);
+        let (saves, save_queue) = mpsc::channel(1);
         let state = State {
+            remote: None,
+            is_stopped: record.is_stopped.unwrap_or_default(),
+            is_pausing: false,
+            paused: record.ended.as_ref().and_then(|ended| ended.paused.clone()),
             has_vm: !record.jail.is_empty(),
             warm: record.warm,
             evidence: record.evidence.take(),
@@ -122,9 +148,21 @@ impl Sandbox {
                 witness.blame_fleet("its worker restarted, which cut its network");
             }
         }
+        let kernels = [
+            assignment.saved.as_ref().map(|saved| &saved.kernel),
+            Some(&record.kernel),
+            Some(&around.pool.factory.images.kernel_version),
+        ];
+        let kernel = kernels.into_iter().flatten().find(|kernel| !kernel.is_empty()).cloned();
         let sandbox = Self {
             attempt: schedulers.attempt.clone(),
             tenant: assignment.tenant,
+            kernel: kernel.unwrap_or_default(),
+            template: assignment.template,
+            saved: assignment.saved,
+            is_copy: assignment.is_copy,
+            saves,
+            tunnels: Arc::new(Semaphore::new(remote::MAX_TUNNELS)),
             gate,
             witness,
             schedulers,
@@ -138,14 +176,32 @@ impl Sandbox {
             jobs,
             state: watch::Sender::new(state),
         };
-        for (id, command) in std::mem::take(&mut record.commands) {
-            sandbox.enlist(&mut sandbox.commands.lock(), id.parse().ok()?, command, &record);
-        }
-        Some(Life { sandbox: Arc::new(sandbox), jobs: queue })
+        sandbox.take_up(record);
+        Some(Life { sandbox: Arc::new(sandbox), jobs: queue, saves: save_queue })
     }
 
     pub fn spec(&self) -> &Spec {
         &self.spec
+    }
+
+    /// From the pool, if nothing must be fetched first.
+    pub fn ticket(&self, pool: &Arc<Pool>) -> Option<Ticket> {
+        self.saved.is_none().then(|| pool.take_known(&self.spec))?
+    }
+
+    /// A saved VM's commands are known only once it has been restored.
+    pub async fn knows_its_commands(&self) {
+        drop(
+            self.state
+                .subscribe()
+                .wait_for(|state| {
+                    self.saved.is_none()
+                        || state.remote.is_some()
+                        || state.is_stopped
+                        || state.ended.is_some()
+                })
+                .await,
+        );
     }
 
     pub fn is_task(&self) -> bool {

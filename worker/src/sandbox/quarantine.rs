@@ -45,7 +45,7 @@ impl Sandbox {
         locker: Arc<Locker>,
     ) -> Result<Evidence> {
         let jail = jail.context("it had no VM")?;
-        let vmm = jail.freeze().await;
+        let vmm = jail.inspect(true).await;
         let about = json!({
             "id": self.attempt.sandbox_id,
             "tenant": self.tenant,

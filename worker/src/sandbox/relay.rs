@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use mayfly_proto::guest::host_frame::Frame;
 use mayfly_proto::guest::{HostFrame, Start};
-use mayfly_proto::types::{Chunk, Command, Empty, Exit, Outcome};
-use tokio::sync::mpsc;
+use mayfly_proto::types::{Command, Empty, Exit, Outcome};
+use tokio::sync::{Mutex, mpsc};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Sandbox;
-use super::spool::Spool;
+use super::spool::{Mailbox, Spool};
 use super::transcript::{FILES_PATIENCE, Fatal, Transcript, broke_protocol, shorten};
 use crate::agent::{Agent, Line};
 
@@ -26,8 +26,7 @@ const ATTACH_DELAY: Duration = Duration::from_millis(100);
 pub struct Job {
     pub spool: Arc<Spool>,
     pub command: Command,
-    pub accepted_unix_us: u64,
-    pub inputs: mpsc::Receiver<Chunk>,
+    pub inputs: Mutex<Mailbox>,
 }
 
 /// Lets the agent forget a command whose exit has been stored.
@@ -42,12 +41,13 @@ impl Release {
     }
 }
 
-pub async fn run(sandbox: &Sandbox, agent: &Agent, job: Job) -> Result<(Exit, Release), Fatal> {
-    let Job { spool, command, accepted_unix_us, mut inputs } = job;
+pub async fn run(sandbox: &Sandbox, agent: &Agent, job: &Job) -> Result<(Exit, Release), Fatal> {
+    let (spool, command) = (&*job.spool, job.command.clone());
+    let Mailbox { chunks, nudges } = &mut *job.inputs.lock().await;
     let (max_files_out, last) = (sandbox.max_files_out(), sandbox.is_task());
     let (max_output, awaits_input) =
         (command.max_output, command.stream_stdin && sandbox.inputs.is_none());
-    let mut transcript = Transcript::new(&spool, &command, accepted_unix_us, max_files_out);
+    let mut transcript = Transcript::new(spool, &command, spool.accepted_unix_us, max_files_out);
     let from = Some(spool.progress.borrow().offsets.into());
     let start = Start {
         id: spool.id.to_string(),
@@ -69,7 +69,7 @@ pub async fn run(sandbox: &Sandbox, agent: &Agent, job: Job) -> Result<(Exit, Re
     let (mut cancel_sent, mut overdue) = (false, None);
     let to_guest = line.to_guest.clone();
     let mut permit = None;
-    let mut attendance = std::pin::pin!(watch_attendance(&spool, &to_guest));
+    let mut attendance = std::pin::pin!(watch_attendance(spool, &to_guest));
     loop {
         let (deadline, _) = transcript.deadline();
         let due =
@@ -91,13 +91,14 @@ pub async fn run(sandbox: &Sandbox, agent: &Agent, job: Job) -> Result<(Exit, Re
             () = async {}, if permit.is_some() && transcript.ack_due().is_some() => {
                 send = transcript.take_ack().map(Frame::OutputAck);
             }
-            Some(chunk) = inputs.recv(), if permit.is_some() => {
+            Some(nudge) = nudges.recv(), if permit.is_some() => send = Some(Frame::Nudge(nudge)),
+            Some(chunk) = chunks.recv(), if permit.is_some() => {
                 transcript.note_input(&chunk);
                 send = Some(Frame::Input(chunk));
             }
             never = &mut attendance, if awaits_input => match never {},
             frame = line.from_guest.message() => match frame {
-                Ok(Some(frame)) => if let Some(exit) = transcript.hear(frame, |bytes| sandbox.find_room(&spool, bytes, max_output))? {
+                Ok(Some(frame)) => if let Some(exit) = transcript.hear(frame, |bytes| sandbox.find_room(spool, bytes, max_output))? {
                     return Ok((exit, Release(line)));
                 },
                 Ok(None) => return Err(hung_up("it closed the stream").await),

@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use mayfly_proto::flow::{INPUTS, MAX_CHUNK, OUTPUTS, PerStream, WINDOW};
 use mayfly_proto::id::CommandId;
-use mayfly_proto::types::{Chunk, Exit, Stream};
+use mayfly_proto::types::{Chunk, CommandInfo, Exit, Nudge, Stream};
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
@@ -28,33 +28,82 @@ pub struct Progress {
     pub cut: bool,
     /// Time past its limit that the command may take, since its caller was cut off.
     pub excused: Duration,
+    /// How often its stream to the VM has been dropped, with any input that was on its way.
+    pub breaks: u32,
 }
 
 pub struct Spool {
     pub id: CommandId,
+    pub argv: Vec<String>,
+    pub accepted_unix_us: u64,
     folder: PathBuf,
     pub progress: watch::Sender<Progress>,
     pub cancel: CancellationToken,
     /// How many callers are attached.
     pub attached: watch::Sender<usize>,
     input: mpsc::Sender<Chunk>,
+    /// Apart from the input, which may be held up for ever.
+    nudges: mpsc::Sender<Nudge>,
+}
+
+/// What is on its way to a command.
+pub struct Mailbox {
+    pub chunks: mpsc::Receiver<Chunk>,
+    pub nudges: mpsc::Receiver<Nudge>,
+}
+
+impl Mailbox {
+    pub fn close(&mut self) {
+        self.chunks.close();
+        self.nudges.close();
+    }
+}
+
+pub fn file_name(id: &CommandId, stream: Stream) -> String {
+    format!("{id}.{}", stream as i32)
 }
 
 impl Spool {
-    pub fn new(folder: &Path, id: CommandId, progress: Progress) -> (Self, mpsc::Receiver<Chunk>) {
-        let (input, inputs) = mpsc::channel(4);
-        let (progress, cancel) = (watch::Sender::new(progress), CancellationToken::new());
+    pub fn new(
+        folder: &Path,
+        id: CommandId,
+        argv: Vec<String>,
+        accepted_unix_us: u64,
+        progress: Progress,
+    ) -> (Self, Mailbox) {
+        let ((input, chunks), (nudger, nudges)) = (mpsc::channel(4), mpsc::channel(16));
+        let (progress, cancel, attached) =
+            (watch::Sender::new(progress), CancellationToken::new(), watch::Sender::new(0));
         (
             Self {
                 id,
+                argv,
+                accepted_unix_us,
                 folder: folder.into(),
                 progress,
                 cancel,
-                attached: watch::Sender::new(0),
+                attached,
                 input,
+                nudges: nudger,
             },
-            inputs,
+            Mailbox { chunks, nudges },
         )
+    }
+
+    pub fn info(&self) -> CommandInfo {
+        let Progress { offsets, exit, released, .. } = self.progress.borrow().clone();
+        CommandInfo {
+            id: self.id.to_string(),
+            argv: self.argv.clone(),
+            started_unix_ms: self.accepted_unix_us / 1000,
+            exit,
+            stored: Some(offsets.into()),
+            released,
+        }
+    }
+
+    pub async fn nudge(&self, nudge: Nudge) {
+        let _command_has_ended = self.nudges.send(nudge).await;
     }
 
     /// Counts the output that an earlier run of the worker stored.
@@ -68,7 +117,7 @@ impl Spool {
     }
 
     pub fn path(&self, stream: Stream) -> PathBuf {
-        self.folder.join(format!("{}.{}", self.id, stream as i32))
+        self.folder.join(file_name(&self.id, stream))
     }
 
     pub fn read(&self, stream: Stream, from: u64, to: u64) -> io::Result<Bytes> {

@@ -60,7 +60,7 @@ impl<'a> Transcript<'a> {
         let mut bounds = PerStream::default();
         bounds[Stream::Stdout] = command.max_output;
         bounds[Stream::Stderr] = command.max_output;
-        bounds[Stream::FilesOut] = if command.outputs.is_empty() { 0 } else { max_files_out };
+        bounds[Stream::FilesOut] = if command.sends_files() { max_files_out } else { 0 };
         Self {
             spool,
             files: PerStream::default(),
@@ -137,7 +137,7 @@ impl<'a> Transcript<'a> {
         if frame.running_us.is_some() && self.unpacking.take().is_some() {
             self.running = Instant::now();
         }
-        if frame.packing && self.output_paths > 0 {
+        if frame.packing && self.bounds[Stream::FilesOut] > 0 {
             self.packing.get_or_insert_with(Instant::now);
         }
         for ack in frame.input_acks.iter().filter(|ack| INPUTS.contains(&ack.stream())) {
@@ -215,7 +215,8 @@ mod tests {
 
     fn hear(frame: GuestFrame) -> Outcome {
         let folder = tempfile::tempdir().unwrap();
-        let (spool, _) = Spool::new(folder.path(), CommandId::main(), Default::default());
+        let (spool, _) =
+            Spool::new(folder.path(), CommandId::main(), Vec::new(), 0, Default::default());
         let command = Command { max_output: 4, ..Command::default() };
         match Transcript::new(&spool, &command, 0, 100).hear(frame, |bytes| bytes < 4) {
             Ok(exit) => exit.unwrap_or_default().outcome(),
@@ -249,7 +250,8 @@ mod tests {
     #[test]
     fn output_that_finds_no_room_is_dropped_from_there_on() {
         let folder = tempfile::tempdir().unwrap();
-        let (spool, _) = Spool::new(folder.path(), CommandId::main(), Default::default());
+        let (spool, _) =
+            Spool::new(folder.path(), CommandId::main(), Vec::new(), 0, Default::default());
         let chunks = [(0, "ab"), (2, "cdef"), (6, "g")]
             .map(|(offset, data)| Chunk::new(Stream::Stdout, offset, data.into()));
         let frame = GuestFrame {

@@ -19,12 +19,17 @@ use crate::vmm::file;
 
 const MOST_KEPT: usize = 32;
 
-/// A booted guest. It holds nothing secret, and no user code has run in it.
+/// All that a VM is restored from.
 pub struct Snapshot {
-    pub key: String,
     pub memory: File,
     pub state: File,
     pub disk: File,
+    /// Missing for a saved VM.
+    pub baked: Option<Baked>,
+}
+
+pub struct Baked {
+    pub key: String,
     /// Locked, so that the snapshot is not evicted while it is being read.
     folder: File,
 }
@@ -87,8 +92,9 @@ impl Store {
             file.set_permissions(Permissions::from_mode(0o444))?;
             file.sync_all()?;
         }
-        draft.folder.sync_all()?;
-        fs::rename(self.draft_path(&draft.key), self.0.join(&draft.key))?;
+        let Baked { key, folder } = draft.baked.context("it is no draft")?;
+        folder.sync_all()?;
+        fs::rename(self.draft_path(&key), self.0.join(&key))?;
         self.evict()
     }
 
@@ -115,7 +121,7 @@ impl Snapshot {
     fn open(key: &str, folder: File, open: impl Fn(&Path) -> io::Result<File>) -> io::Result<Self> {
         let open = |name| open(&path_of(&folder).join(name));
         let (memory, state, disk) = (open(file::MEMORY)?, open(file::STATE)?, open(file::DISK)?);
-        Ok(Self { key: key.into(), memory, state, disk, folder })
+        Ok(Self { memory, state, disk, baked: Some(Baked { key: key.into(), folder }) })
     }
 }
 

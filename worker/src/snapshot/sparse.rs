@@ -2,25 +2,35 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::ops::Range;
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
 use crate::folder::path_of;
 
-pub fn copy(source: &File, mut target: &File) -> io::Result<()> {
-    // Opened anew, because other threads share the position of `source`.
-    let mut source = File::open(path_of(source))?;
-    target.set_len(source.metadata()?.len())?;
-    let mut end = 0;
-    loop {
-        let start = match seek(&source, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => return Ok(()),
+/// The parts of a file that are not holes, in order.
+pub fn extents(file: &File) -> io::Result<impl Iterator<Item = io::Result<Range<u64>>> + use<>> {
+    // Opened anew, because other threads share the position of `file`.
+    let (file, mut end) = (File::open(path_of(file))?, 0);
+    let mut next = move || {
+        let start = match seek(&file, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return Ok(None),
             start => start?,
         };
-        end = seek(&source, SeekFrom::Hole(start))?;
-        source.seek(io::SeekFrom::Start(start))?;
+        end = seek(&file, SeekFrom::Hole(start))?;
+        Ok(Some(start..end))
+    };
+    Ok(std::iter::from_fn(move || next().transpose()))
+}
+
+pub fn copy(source: &File, mut target: &File) -> io::Result<()> {
+    let mut reader = File::open(path_of(source))?;
+    target.set_len(source.metadata()?.len())?;
+    extents(source)?.try_for_each(|extent| {
+        let Range { start, end } = extent?;
+        reader.seek(io::SeekFrom::Start(start))?;
         target.seek(io::SeekFrom::Start(start))?;
-        io::copy(&mut source.by_ref().take(end - start), &mut target)?;
-    }
+        io::copy(&mut reader.by_ref().take(end - start), &mut target).map(drop)
+    })
 }

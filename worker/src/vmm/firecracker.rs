@@ -1,5 +1,6 @@
 //! Firecracker on KVM, driven through its API socket.
 
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +15,8 @@ use tokio::net::UnixStream;
 use super::{
     AGENT_SOCKET, CONTROL_SOCKET, DISK_BYTES_PER_SECOND, Driver, KERNEL_ARGS, file, in_jail,
 };
+use crate::agent::Agent;
+use crate::folder::path_of;
 use crate::host;
 use crate::jail::{Jail, Program, SOCKETS};
 use crate::snapshot::Snapshot;
@@ -109,19 +112,27 @@ impl Driver for Firecracker {
         .await?;
         api.put("vsock", json!({"guest_cid": 3, "uds_path": format!("/{SOCKETS}/{AGENT_SOCKET}")}))
             .await?;
+        api.put(
+            "balloon",
+            json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true}),
+        )
+        .await?;
         api.put("actions", json!({"action_type": "InstanceStart"})).await?;
         self.check_seccomp(jail).await
     }
 
-    async fn save(&self, jail: &Jail, _: &Snapshot) -> Result<()> {
-        let api = Api::of(jail)?;
-        api.call(Method::PATCH, "vm", json!({"state": "Paused"})).await?;
-        let files = json!({
-            "snapshot_type": "Diff",
-            "snapshot_path": in_jail(file::STATE),
-            "mem_file_path": in_jail(file::MEMORY),
-        });
-        api.put("snapshot/create", files).await
+    async fn pause(&self, jail: &Jail, agent: Option<Agent>) -> Result<()> {
+        drop(agent);
+        Api::of(jail)?.call(Method::PATCH, "vm", json!({"state": "Paused"})).await
+    }
+
+    async fn save(&self, jail: &Jail, memory: &str, state: &str) -> Result<()> {
+        let files = json!({"snapshot_type": "Diff", "snapshot_path": in_jail(state), "mem_file_path": in_jail(memory)});
+        Api::of(jail)?.put("snapshot/create", files).await
+    }
+
+    async fn resume(&self, jail: &Jail) -> Result<()> {
+        Api::of(jail)?.call(Method::PATCH, "vm", json!({"state": "Resumed"})).await
     }
 
     async fn restore(&self, jail: &Jail, _: &Spec, _: &Snapshot) -> Result<()> {
@@ -129,6 +140,7 @@ impl Driver for Firecracker {
             "snapshot_path": in_jail(file::STATE),
             "mem_backend": {"backend_type": "File", "backend_path": in_jail(file::MEMORY)},
             "resume_vm": true,
+            "track_dirty_pages": true,
         });
         Api::of(jail)?.put("snapshot/load", files).await?;
         self.check_seccomp(jail).await
@@ -144,11 +156,18 @@ impl Driver for Firecracker {
     }
 }
 
-struct Api(reqwest::Client);
+struct Api {
+    client: reqwest::Client,
+    _socket: OwnedFd,
+}
 
 impl Api {
     fn of(jail: &Jail) -> Result<Self> {
-        Ok(Self(reqwest::Client::builder().unix_socket(jail.socket_path(CONTROL_SOCKET)).build()?))
+        let socket = jail.pin(CONTROL_SOCKET)?;
+        let client = reqwest::Client::builder()
+            .unix_socket(path_of(&socket))
+            .redirect(reqwest::redirect::Policy::none());
+        Ok(Self { client: client.build()?, _socket: socket })
     }
 
     async fn put(&self, path: &str, body: Value) -> Result<()> {
@@ -156,13 +175,13 @@ impl Api {
     }
 
     async fn call(&self, method: Method, path: &str, body: Value) -> Result<()> {
-        let request = self.0.request(method, format!("http://firecracker/{path}")).json(&body);
-        let response =
+        let request = self.client.request(method, format!("http://firecracker/{path}")).json(&body);
+        let mut response =
             request.send().await.with_context(|| format!("Firecracker dropped /{path}"))?;
         ensure!(
             response.status().is_success(),
-            "Firecracker refused /{path}: {}",
-            response.text().await?
+            "Firecracker refused /{path}: {:.300}",
+            String::from_utf8_lossy(&response.chunk().await?.unwrap_or_default())
         );
         Ok(())
     }

@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use mayfly_proto::types::{Isolation, Spec};
 use tokio::net::UnixStream;
 
+use crate::agent::Agent;
 use crate::host;
 use crate::jail::{FILES, Jail, Program};
 use crate::snapshot::Snapshot;
@@ -20,6 +21,11 @@ pub mod file {
     pub const DISK: &str = "disk";
     pub const MEMORY: &str = "memory";
     pub const STATE: &str = "state";
+    /// The disk as it was restored, which the VMM has no use for. It is there to outlive the cache.
+    pub const ORIGIN: &str = "origin";
+    /// These two are what a running VM is saved to.
+    pub const WRITTEN: &str = "written";
+    pub const NEW_STATE: &str = "newstate";
 }
 
 const AGENT_SOCKET: &str = "agent";
@@ -41,8 +47,14 @@ pub trait Driver: Send + Sync {
     /// Does in a new jail whatever is the same for every VM.
     async fn get_ahead(&self, jail: &Jail) -> Result<()>;
     async fn boot(&self, jail: &Jail, spec: &Spec) -> Result<()>;
-    /// Stops the guest for good, and fills in the snapshot's memory and state.
-    async fn save(&self, jail: &Jail, snapshot: &Snapshot) -> Result<()>;
+    /// Hangs up on the agent, and stops the guest.
+    async fn pause(&self, jail: &Jail, agent: Option<Agent>) -> Result<()>;
+
+    /// Fills the shared files of these names. Only pages that the guest has written need be in `memory`.
+    async fn save(&self, jail: &Jail, memory: &str, state: &str) -> Result<()>;
+
+    /// Harmless if the guest runs.
+    async fn resume(&self, jail: &Jail) -> Result<()>;
     async fn restore(&self, jail: &Jail, spec: &Spec, snapshot: &Snapshot) -> Result<()>;
     /// Opens a byte stream to the agent. It may fail while the guest is still booting.
     async fn dial(&self, jail: &Jail) -> Result<UnixStream>;

@@ -1,30 +1,33 @@
 //! QEMU's emulated `microvm`, for machines with no usable KVM.
 
 use std::collections::VecDeque;
-use std::fs::{self, File, Permissions};
-use std::io::Write;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use mayfly_proto::types::{Isolation, Spec};
 use mayfly_proto::wire::GUEST_MAC;
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::sync::Mutex;
+use tokio::time::timeout;
 
 use super::{
     AGENT_SOCKET, CONTROL_SOCKET, DISK_BYTES_PER_SECOND, Driver, KERNEL_ARGS, file, in_jail,
 };
+use crate::agent::Agent;
 use crate::folder::path_of;
 use crate::jail::{Jail, Program, SOCKETS};
 use crate::snapshot::{Snapshot, sparse};
 use crate::{blocking, host};
 
 const MIGRATION_SOCKET: &str = "migration";
+const HANG_UP_PATIENCE: Duration = Duration::from_secs(1);
+const MAX_LINE_BYTES: u64 = 64 << 10;
 const SEALED_SNAPSHOTS_KEPT: usize = 4;
 
 pub struct Qemu {
@@ -86,13 +89,14 @@ fn machine(spec: &Spec, memory: &str) -> Vec<String> {
         "-nodefaults -no-user-config -display none -no-reboot -serial stdio
          -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
          -accel tcg,thread=single,tb-size=128 -cpu max,-la57,-erms,-fsrm -smp {cpus} -m {memory_mib}
-         -machine microvm,memory-backend=ram,rtc=on
-         -global virtio-mmio.force-legacy=false
+         -machine microvm,memory-backend=ram,rtc=on,suppress-vmdesc=on
+         -global virtio-mmio.force-legacy=false -global migration.send-configuration=off
          -object memory-backend-file,id=ram,size={memory_mib}M,{memory}
          -drive if=none,id=template,format=raw,file={template},file.locking=off,readonly=on
          -drive if=none,id=disk,format=raw,file={disk},file.locking=off,cache=unsafe,bps={DISK_BYTES_PER_SECOND}
          -device virtio-blk-device,drive=template -device virtio-blk-device,drive=disk
          -device virtio-net-device,netdev=tap,mac={GUEST_MAC},guest_announce=off
+         -device virtio-balloon-device,free-page-reporting=on
          -chardev socket,id=agent,path=/{SOCKETS}/{AGENT_SOCKET},server=on,wait=off
          -device virtio-serial-device,max_ports=2 -device virtserialport,chardev=agent
          -qmp unix:/{SOCKETS}/{CONTROL_SOCKET},server=on,wait=off"
@@ -141,26 +145,49 @@ impl Driver for Qemu {
         jail.start(args, None).await
     }
 
-    async fn save(&self, jail: &Jail, snapshot: &Snapshot) -> Result<()> {
-        let path = jail.socket_path(MIGRATION_SOCKET);
-        let listener = UnixListener::bind(&path)?;
-        fs::set_permissions(path, Permissions::from_mode(0o666))?;
-        let mut monitor = Monitor::migrate(jail, "migrate").await?;
-        let mut state = Vec::new();
-        listener.accept().await?.0.read_to_end(&mut state).await?;
-        monitor.migrated().await?;
-        Ok((&snapshot.state).write_all(&state)?)
+    async fn pause(&self, jail: &Jail, agent: Option<Agent>) -> Result<()> {
+        let mut monitor = Monitor::connect(jail).await?;
+        // A guest that has not seen the hang-up would miss it, and take seconds to answer the next call.
+        if agent.map(drop).is_some() {
+            drop(
+                timeout(
+                    HANG_UP_PATIENCE,
+                    monitor.until(|message| message["event"] == "VSERPORT_CHANGE"),
+                )
+                .await,
+            );
+        }
+        monitor.execute("stop", json!({})).await
+    }
+
+    /// A migration would carry all of the memory. This command leaves it out, and needs no Xen.
+    async fn save(&self, jail: &Jail, memory: &str, state: &str) -> Result<()> {
+        let arguments = json!({"filename": in_jail(state), "live": false});
+        Monitor::connect(jail).await?.execute("xen-save-devices-state", arguments).await?;
+        // A guest that is being baked writes straight to its file.
+        if memory != file::MEMORY {
+            let (vmm, to) = (
+                jail.inspect(false).await?,
+                File::options().write(true).open(jail.private_path(memory))?,
+            );
+            blocking(move || vmm.copy_written_pages(&to)).await?;
+        }
+        Ok(())
+    }
+
+    async fn resume(&self, jail: &Jail) -> Result<()> {
+        Monitor::connect(jail).await?.execute("cont", json!({})).await
     }
 
     async fn restore(&self, jail: &Jail, spec: &Spec, snapshot: &Snapshot) -> Result<()> {
         let mut args = machine(spec, "mem-path=/proc/self/fd/0,share=off");
-        args.extend(["-incoming".into(), "defer".into()]);
+        args.extend(["-incoming".into(), format!("unix:/{SOCKETS}/{MIGRATION_SOCKET}")]);
         jail.start(args, Some(self.sealed_memory(snapshot).await?)).await?;
-        let mut monitor = Monitor::migrate(jail, "migrate-incoming").await?;
+        let mut monitor = Monitor::connect(jail).await?;
         let mut migration = jail.connect(MIGRATION_SOCKET).await;
         migration.write_all(&fs::read(path_of(&snapshot.state))?).await?;
         migration.shutdown().await?;
-        monitor.migrated().await
+        monitor.until(|message| message["event"] == "RESUME").await
     }
 
     async fn dial(&self, jail: &Jail) -> Result<UnixStream> {
@@ -187,55 +214,35 @@ fn tsc_khz() -> u128 {
 }
 
 /// QEMU's control socket, which speaks lines of JSON.
-struct Monitor {
-    stream: BufReader<UnixStream>,
-    migration_done: bool,
-}
+struct Monitor(BufReader<UnixStream>);
 
 impl Monitor {
-    /// Starts to move all of a VM but its memory through the migration socket.
-    async fn migrate(jail: &Jail, direction: &str) -> Result<Self> {
-        let stream = BufReader::new(jail.connect(CONTROL_SOCKET).await);
-        let mut monitor = Self { stream, migration_done: false };
+    async fn connect(jail: &Jail) -> Result<Self> {
+        let mut monitor = Self(BufReader::new(jail.connect(CONTROL_SOCKET).await));
         monitor.execute("qmp_capabilities", json!({})).await?;
-        let capabilities =
-            ["x-ignore-shared", "events"].map(|name| json!({"capability": name, "state": true}));
-        monitor.execute("migrate-set-capabilities", json!({"capabilities": capabilities})).await?;
-        monitor
-            .execute(direction, json!({"uri": format!("unix:/{SOCKETS}/{MIGRATION_SOCKET}")}))
-            .await?;
         Ok(monitor)
     }
 
     async fn execute(&mut self, command: &str, arguments: Value) -> Result<()> {
         let request = json!({"execute": command, "arguments": arguments}).to_string();
-        self.stream.write_all(request.as_bytes()).await?;
-        while self
-            .read()
+        self.0.write_all(request.as_bytes()).await?;
+        self.until(|message| message.get("return").is_some())
             .await
-            .with_context(|| format!("QEMU failed at {command}"))?
-            .get("return")
-            .is_none()
-        {}
-        Ok(())
+            .with_context(|| format!("QEMU failed at {command}"))
     }
 
-    async fn migrated(&mut self) -> Result<()> {
-        while !self.migration_done {
-            self.read().await?;
+    async fn until(&mut self, is_awaited: fn(&Value) -> bool) -> Result<()> {
+        loop {
+            let mut line = String::new();
+            ensure!(
+                (&mut self.0).take(MAX_LINE_BYTES).read_line(&mut line).await? > 0,
+                "QEMU hung up"
+            );
+            let message: Value = serde_json::from_str(&line)?;
+            ensure!(message.get("error").is_none(), "QEMU said {:.300}", message.to_string());
+            if is_awaited(&message) {
+                return Ok(());
+            }
         }
-        Ok(())
-    }
-
-    async fn read(&mut self) -> Result<Value> {
-        let mut line = String::new();
-        ensure!(self.stream.read_line(&mut line).await? > 0, "QEMU hung up");
-        let message: Value = serde_json::from_str(&line)?;
-        let status = &message["data"]["status"];
-        if message.get("error").is_some() || status == "failed" {
-            bail!("QEMU said {message}");
-        }
-        self.migration_done |= status == "completed";
-        Ok(message)
     }
 }

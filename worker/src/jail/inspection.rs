@@ -1,10 +1,10 @@
-//! A VMM that has been stopped, and its guest's memory, which is read without the VMM's help.
+//! A guest's memory, read out of its VMM's process without the VMM's help.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::snapshot::sparse;
 
@@ -14,10 +14,12 @@ const PAGES_PER_READ: u64 = 256;
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const OF_A_FILE: u64 = 1 << 61;
+/// Firecracker maps memory in parts, around the gaps that it leaves for devices.
+const REGIONS: [u64; 4] = [0, 3 << 30, 255 << 30, u64::MAX];
 const MAX_MAPS_BYTES: u64 = 16 << 20;
 
 /// The first three are the VMM's files of those names in /proc.
-pub struct Frozen {
+pub struct Inspection {
     pub(super) maps: File,
     pub(super) pagemap: File,
     pub(super) mem: File,
@@ -25,27 +27,34 @@ pub struct Frozen {
     pub(super) base: File,
 }
 
-impl Frozen {
-    pub fn write_memory(&self, to: &File) -> Result<()> {
+impl Inspection {
+    pub fn copy_memory(&self, to: &File) -> Result<()> {
         sparse::copy(&self.base, to)?;
+        self.copy_written_pages(to)
+    }
+
+    pub fn copy_written_pages(&self, to: &File) -> Result<()> {
         let (base, mut maps) = (self.base.metadata()?, Vec::new());
         (&self.maps).take(MAX_MAPS_BYTES).read_to_end(&mut maps)?;
-        let maps = String::from_utf8_lossy(&maps);
-        // A VMM that has been taken over could map the file again and again.
-        let mut left = base.len();
-        for (address, offset, length) in maps.lines().filter_map(|line| mapping(line, base.ino())) {
-            let length = length.min(left).min(base.len().saturating_sub(offset));
-            self.copy_written_pages(address, length, |at, data| {
-                to.write_all_at(data, offset + at)
-            })?;
-            left -= length;
+        let mappings = Vec::from_iter(
+            String::from_utf8_lossy(&maps).lines().filter_map(|line| mapping(line, base.ino())),
+        );
+        let borders = REGIONS.map(|offset| offset.min(base.len()));
+        for (&start, &end) in borders.iter().zip(&borders[1..]).filter(|(start, end)| start < end) {
+            // Pages that the guest has given back are no longer the file's, but any that is shows where the region lies.
+            let anchor = mappings
+                .iter()
+                .find(|&&(_, offset, length)| offset < end && start < offset + length);
+            let (address, offset, _) =
+                anchor.context("the VMM no longer maps the guest's memory")?;
+            let address = address.wrapping_sub(*offset).wrapping_add(start);
+            self.copy_region(address, end - start, |at, data| to.write_all_at(data, start + at))?;
         }
-        ensure!(left < base.len(), "the VMM no longer maps the guest's memory");
         Ok(())
     }
 
     /// A page that the guest has written is the VMM's own, and no longer the file's.
-    fn copy_written_pages(
+    fn copy_region(
         &self,
         address: u64,
         length: u64,

@@ -1,0 +1,115 @@
+//! How a sandbox comes by its VM: from the pool, from a saved one, or from the worker's last run.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use mayfly_proto::types::{Exit, Outcome, Saved};
+use tokio::time::timeout;
+
+use super::Sandbox;
+use super::journal::Record;
+use super::life::{Surroundings, fault};
+use crate::agent::Agent;
+use crate::factory::Vm;
+use crate::image::Root;
+use crate::jail::Jail;
+use crate::pool::Ticket;
+
+const RECONNECTION_LIMIT: Duration = Duration::from_secs(120);
+
+impl Sandbox {
+    /// With no ticket, something must be fetched first.
+    pub(super) async fn obtain(
+        &self,
+        ticket: Option<Ticket>,
+        around: &Surroundings,
+    ) -> Result<(Jail, Agent), Exit> {
+        let obtained = async {
+            let ticket = match (ticket, &self.saved) {
+                (Some(ticket), _) => ticket,
+                (None, Some(saved)) => return self.restore(saved, around).await,
+                (None, None) => {
+                    let (root, is_in_demand) = self.root(around).await?;
+                    around.pool.take(&self.spec, root, is_in_demand)
+                }
+            };
+            let warm = matches!(ticket, Ticket::Warm(_));
+            Ok((ticket.redeem().await?, Record { warm, ..Record::default() }))
+        };
+        let (Vm { jail, agent, wire }, mut record) = obtained.await.map_err(fault)?;
+        record.jail = jail.name().into();
+        self.journal.append(&record).map_err(fault)?;
+        self.state.send_modify(|state| (state.has_vm, state.warm) = (true, record.warm));
+        self.take_up(record);
+        self.gate.open(wire);
+        Ok((jail, agent))
+    }
+
+    async fn root(&self, around: &Surroundings) -> Result<(Arc<Root>, bool)> {
+        let Some(template) = self.template.clone() else {
+            return Ok((around.pool.factory.images.built_in(&self.spec.template)?, true));
+        };
+        let (root, was_cached) =
+            Root::of(template, &self.spec.template_digest, &around.depot.cache, &self.schedulers)
+                .await?;
+        Ok((Arc::new(root), was_cached))
+    }
+
+    async fn restore(&self, saved: &Saved, around: &Surroundings) -> Result<(Vm, Record)> {
+        let (factory, depot) = (&around.pool.factory, &around.depot);
+        ensure!(saved.machine == factory.machine, "it was saved on another kind of host");
+        let root = async {
+            let (own, _) = self.root(around).await?;
+            if own.digest == saved.root_digest {
+                return Ok(own);
+            }
+            let bundle =
+                saved.root.as_ref().context("this release lays its template out differently")?;
+            let file = depot.root_of(bundle, &self.schedulers).await?;
+            Ok(Arc::new(Root { file, digest: saved.root_digest.clone(), template: None }))
+        };
+        let (root, snapshot, record) = tokio::try_join!(
+            root,
+            depot.snapshot_of(saved, &self.spec, &self.schedulers),
+            self.unpack_commands(saved, depot)
+        )?;
+        Ok((factory.restore(&self.spec, &root, snapshot, self.is_copy).await?, record))
+    }
+
+    pub(super) async fn adopt(&self, jail: &Jail, around: &Surroundings) -> Result<Agent, Exit> {
+        match jail.listen().await {
+            Ok(wire) => self.gate.open(wire),
+            Err(error) if self.gate.has_egress() && jail.is_alive() => return Err(fault(error)),
+            // A release that gave VMs no network made this jail, or its VMM has just died.
+            Err(_) => {}
+        }
+        self.reconnect(jail, around).await
+    }
+
+    /// Also sets a VM going that was stopped to be saved.
+    pub(super) async fn reconnect(
+        &self,
+        jail: &Jail,
+        around: &Surroundings,
+    ) -> Result<Agent, Exit> {
+        let (driver, is_stopped) = (&*around.pool.factory.driver, self.state.borrow().is_stopped);
+        let connect = async {
+            if is_stopped {
+                driver.resume(jail).await?;
+            }
+            let agent = Agent::connect(driver, jail).await?;
+            if is_stopped {
+                self.thaw(&agent).await?;
+            }
+            anyhow::Ok(agent)
+        };
+        tokio::select! {
+            ending = jail.ended() => Err(self.judge(&ending)),
+            connected = timeout(RECONNECTION_LIMIT, connect) => match connected {
+                Ok(Ok(agent)) => Ok(agent),
+                _ => Err(Exit::because(Outcome::Crashed, "the guest's agent went silent")),
+            },
+        }
+    }
+}

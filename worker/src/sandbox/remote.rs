@@ -1,0 +1,101 @@
+//! What callers ask of a sandbox's agent apart from commands: its metrics, and its ports.
+
+use std::time::Duration;
+
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt};
+use mayfly_proto::flow::MAX_CHUNK;
+use mayfly_proto::types::{Empty, Metrics, TunnelFrame};
+use tokio::time::timeout;
+use tonic::{Code, Status};
+
+use super::Sandbox;
+use super::transcript::shorten;
+use crate::agent::Remote;
+
+pub const MAX_TUNNELS: usize = 256;
+const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+
+impl Sandbox {
+    /// Waits while the VM is starting, or is stopped for a snapshot.
+    async fn remote(&self) -> Result<Remote, Status> {
+        let remote = self
+            .state
+            .subscribe()
+            .wait_for(|state| state.remote.is_some() || state.ended.is_some())
+            .await
+            .ok()
+            .and_then(|state| state.remote.clone());
+        remote.ok_or_else(|| {
+            Status::unavailable(format!("{} no longer runs here", self.attempt.sandbox_id))
+        })
+    }
+
+    pub async fn measure(&self) -> Result<Metrics, Status> {
+        let Remote { mut client, .. } = self.remote().await?;
+        Ok(Metrics {
+            unix_ms: mayfly_proto::unix_ms(),
+            ..answer(client.measure(Empty {})).await?.into_inner()
+        })
+    }
+
+    pub async fn tunnel(
+        &self,
+        frames: impl Stream<Item = TunnelFrame> + Send + 'static,
+    ) -> Result<BoxStream<'static, Result<TunnelFrame, Status>>, Status> {
+        let turn = self.tunnels.clone().try_acquire_owned();
+        let turn = turn.map_err(|_| {
+            Status::resource_exhausted(format!(
+                "a sandbox has at most {MAX_TUNNELS} connections to its ports"
+            ))
+        })?;
+        let Remote { mut client, hung_up } = self.remote().await?;
+        let replies = answer(client.tunnel(frames.take_until(hung_up.clone().cancelled_owned())))
+            .await?
+            .into_inner();
+        // In a task of its own, so that a caller that has stopped reading can't hold the connection open.
+        let (sender, receiver) = tokio::sync::mpsc::channel(1);
+        tokio::spawn(async move {
+            let mut replies = replies.map(|frame| match frame.map_err(vetted)? {
+                TunnelFrame { data, end, .. } if data.len() <= MAX_CHUNK => {
+                    Ok(TunnelFrame { data, end, ..TunnelFrame::default() })
+                }
+                _ => Err(Status::aborted("the guest sent too much at once")),
+            });
+            let relay = async {
+                while let Some(frame) = replies.next().await
+                    && sender.send(frame).await.is_ok()
+                {}
+            };
+            let is_cut = tokio::select! {
+                () = relay => false,
+                () = sender.closed() => false,
+                () = hung_up.cancelled() => true,
+            };
+            drop((replies, turn));
+            if is_cut {
+                drop(
+                    sender.send(Err(Status::aborted("the sandbox was saved, or has ended"))).await,
+                );
+            }
+        });
+        Ok(tokio_stream::wrappers::ReceiverStream::new(receiver).boxed())
+    }
+}
+
+async fn answer<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+    timeout(ANSWER_LIMIT, call)
+        .await
+        .map_err(|_| Status::aborted("the guest's agent did not answer"))?
+        .map_err(vetted)
+}
+
+/// No status of a guest's may pass for the fleet's, such as one that has the caller try again.
+fn vetted(status: Status) -> Status {
+    let code = if status.code() == Code::FailedPrecondition {
+        Code::FailedPrecondition
+    } else {
+        Code::Aborted
+    };
+    Status::new(code, shorten(status.message()))
+}

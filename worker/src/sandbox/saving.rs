@@ -1,0 +1,222 @@
+//! Saves a sandbox, which then either goes on or pauses.
+//!
+//! ```text
+//! drop the commands' streams ─► freeze ─► stop the VM ─► pack ─┬─► store ─► paused
+//!            on any failure, or for a snapshot: go on ◄────────┘
+//! ```
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use mayfly_proto::flow::OUTPUTS;
+use mayfly_proto::id::CommandId;
+use mayfly_proto::types::Saved;
+use prost::Message;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+use tonic::Status;
+
+use super::Sandbox;
+use super::journal::Record;
+use super::life::Surroundings;
+use super::spool::file_name;
+use crate::agent::Agent;
+use crate::blocking;
+use crate::image::Root;
+use crate::jail::Jail;
+use crate::saved::{self, Depot, Packed, Packer, Remains};
+use crate::vmm::file;
+
+/// Flushing the guest's disk takes most of it.
+const FREEZE_LIMIT: Duration = Duration::from_secs(120);
+const RECORD_ENTRY: &str = "record";
+const MAX_RECORD_BYTES: u64 = 1 << 30;
+
+pub enum SaveRequest {
+    /// The VM goes on while the caller stores it.
+    Snapshot(oneshot::Sender<Result<Packed>>),
+    /// It is answered only if it fails.
+    Pause(oneshot::Sender<anyhow::Error>),
+}
+
+impl Sandbox {
+    pub async fn save(&self, pause: bool) -> Result<Saved, Status> {
+        if self.is_task() {
+            return Err(Status::failed_precondition("only a sandbox can be saved"));
+        }
+        let saved = async {
+            if pause {
+                let (reply, failure) = oneshot::channel();
+                drop(self.saves.send(SaveRequest::Pause(reply)).await);
+                failure.await.ok().map(Err)
+            } else {
+                let (reply, packed) = oneshot::channel();
+                drop(self.saves.send(SaveRequest::Snapshot(reply)).await);
+                let packed = packed.await.ok()?;
+                Some(async { packed?.store(&self.schedulers).await }.await)
+            }
+        };
+        if let Some(saved) = saved.await {
+            return saved.map_err(|error| {
+                Status::failed_precondition(format!(
+                    "can't save {}: {error:#}",
+                    self.attempt.sandbox_id
+                ))
+            });
+        }
+        let paused = self
+            .state
+            .subscribe()
+            .wait_for(|state| state.ended.is_some())
+            .await
+            .ok()
+            .and_then(|state| state.paused.clone());
+        paused.ok_or_else(|| {
+            Status::failed_precondition(format!("{} has ended", self.attempt.sandbox_id))
+        })
+    }
+
+    /// No command's stream may be open. Afterwards there is an agent only if the VM was never stopped.
+    pub(super) async fn pack(
+        &self,
+        jail: &Jail,
+        agent: &mut Option<Agent>,
+        around: &Surroundings,
+    ) -> Result<Packed> {
+        let (factory, depot) = (&around.pool.factory, Arc::clone(&around.depot));
+        let from = |name| jail.shared(name).context("an earlier release of Mayfly started it");
+        let (memory, disk, root) =
+            (from(file::MEMORY)?, from(file::ORIGIN)?, from(file::TEMPLATE)?);
+        let root = Some(root).filter(|_| self.template.is_none());
+        let origin = self.saved.clone().unwrap_or_else(|| {
+            let inode = |file: &File| file.metadata().map(|meta| meta.ino()).ok();
+            let base = factory
+                .images
+                .built_in(&self.spec.template)
+                .ok()
+                .filter(|base| inode(&base.file) == root.as_ref().and_then(inode));
+            let root_digest = match root {
+                Some(_) => base.map(|base| base.digest.clone()).unwrap_or_default(),
+                None => Root::digest_for(&self.spec.template_digest),
+            };
+            Saved {
+                machine: factory.machine.clone(),
+                kernel: self.kernel.clone(),
+                root_digest,
+                ..Saved::default()
+            }
+        });
+        if self.saved.is_none() {
+            let (bases, depot) = (
+                [&memory, &disk]
+                    .into_iter()
+                    .chain(&root)
+                    .map(File::try_clone)
+                    .collect::<Result<Vec<_>, _>>()?,
+                Arc::clone(&depot),
+            );
+            blocking(move || depot.pack_bases(&bases)).await?;
+        }
+        self.note_stopped(true)?;
+        if let Some(live) = agent.as_ref()
+            && let Err(error) = async { timeout(FREEZE_LIMIT, live.freeze()).await? }.await
+        {
+            let _its_commands_will_tell = timeout(FREEZE_LIMIT, self.thaw(live)).await;
+            bail!("the guest did not stand still: {error:#}");
+        }
+        let (written, state) = factory.save(jail, &self.spec, agent.take()).await?;
+        let remains = Remains {
+            memory: (written, memory),
+            disk: (File::open(jail.private_path(file::DISK))?, disk),
+            state,
+            root,
+        };
+        let commands = self.pack_commands()?;
+        blocking(move || depot.pack(origin, remains, commands)).await
+    }
+
+    pub(super) async fn thaw(&self, agent: &Agent) -> Result<()> {
+        agent
+            .prepare(
+                "",
+                self.spec.profile(),
+                self.template.as_ref().and_then(|template| template.config.clone()),
+            )
+            .await?;
+        self.note_stopped(false)
+    }
+
+    fn note_stopped(&self, is_stopped: bool) -> Result<()> {
+        self.journal.append(&Record { is_stopped: Some(is_stopped), ..Record::default() })?;
+        self.state.send_modify(|state| state.is_stopped = is_stopped);
+        Ok(())
+    }
+
+    /// A tar archive: what the journal says of the commands, and then their output.
+    fn pack_commands(&self) -> Result<impl FnOnce(&mut Packer) -> Result<()> + use<>> {
+        let commands = self.commands.lock();
+        let Record { commands: mut known, cancelled, cut, .. } = self.journal.read()?;
+        known.retain(|id, _| id.parse().is_ok_and(|id| commands.by_id.contains_key(&id)));
+        let record = Record {
+            commands: known,
+            cancelled,
+            cut,
+            lookups: self.gate.lookups(),
+            ..Record::default()
+        }
+        .encode_to_vec();
+        let mut outputs = Vec::new();
+        for spool in commands.by_id.values().filter(|spool| spool.stored_bytes() > 0) {
+            for stream in
+                OUTPUTS.into_iter().filter(|&stream| spool.progress.borrow().offsets[stream] > 0)
+            {
+                outputs.push((file_name(&spool.id, stream), File::open(spool.path(stream))?));
+            }
+        }
+        Ok(move |packer: &mut Packer| {
+            let (mut archive, mut header) = (tar::Builder::new(packer), tar::Header::new_gnu());
+            header.set_size(record.len() as u64);
+            archive.append_data(&mut header, RECORD_ENTRY, record.as_slice())?;
+            outputs
+                .into_iter()
+                .try_for_each(|(name, mut file)| archive.append_file(name, &mut file))?;
+            Ok(archive.finish()?)
+        })
+    }
+
+    pub(super) async fn unpack_commands(&self, saved: &Saved, depot: &Depot) -> Result<Record> {
+        let parts = depot
+            .cache
+            .fetch(saved.commands.as_slice(), &self.schedulers)
+            .await?
+            .pop()
+            .context("it has no commands")?;
+        let folder = self.journal.folder.clone();
+        blocking(move || {
+            let (mut archive, mut record) = (tar::Archive::new(saved::unpack(parts)?), Vec::new());
+            for entry in archive.entries()? {
+                let mut entry = entry?;
+                let name = String::from_utf8(entry.path_bytes().into())?;
+                if name == RECORD_ENTRY {
+                    entry.take(MAX_RECORD_BYTES).read_to_end(&mut record)?;
+                    continue;
+                }
+                // Another worker wrote this, and is trusted with no more than the sandbox.
+                let id: CommandId = name.split('.').next().unwrap_or_default().parse()?;
+                anyhow::ensure!(
+                    OUTPUTS.iter().any(|&stream| file_name(&id, stream) == name),
+                    "{name:.80?} is no command's output"
+                );
+                std::io::copy(&mut entry, &mut File::create(folder.join(name))?)?;
+            }
+            let Record { commands, cancelled, cut, lookups, .. } =
+                Record::decode(record.as_slice())?;
+            Ok(Record { commands, cancelled, cut, lookups, ..Record::default() })
+        })
+        .await
+    }
+}
