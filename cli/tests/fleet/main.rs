@@ -7,16 +7,31 @@ mod harness;
 
 /// Whole fleets of their own, whatever runs the VMs. They always use QEMU.
 mod cluster {
+    mod audit;
     mod backups;
     mod batch_files;
     mod batches;
     mod damage;
+    mod egress;
     mod human_eval;
     mod membership;
     mod quotas;
     mod replicas;
+    mod secrets;
     mod tenants;
     mod workers;
+}
+
+/// What hostile code can reach, and what an operator learns of it. It needs root or sudo.
+mod containment {
+    mod audit;
+    mod closed;
+    mod jail;
+    mod limits;
+    mod names;
+    mod policy;
+    mod secrets;
+    mod tripwires;
 }
 
 mod contract {

@@ -11,14 +11,6 @@ fn scheduler(cluster: &Cluster, words: &str) -> Call {
     cluster.mayfly(&format!("scheduler {words}")).in_folder(cluster.path(""))
 }
 
-/// Starts `new` from the file `backup`, where the stopped `old` was.
-fn restore(cluster: &mut Cluster, old: &str) {
-    let (_, address) = cluster.node(old).addresses().unwrap();
-    scheduler(cluster, &format!("restore backup --dir new --name new --advertise {address}")).ok();
-    cluster.scheduler("new", &format!("--fleet-listen {address}"));
-    cluster.bring_up("new");
-}
-
 #[test]
 fn a_backup_holds_keys_results_blobs_and_waiting_tasks() {
     let mut cluster = Cluster::with_slots(1);
@@ -33,7 +25,7 @@ fn a_backup_holds_keys_results_blobs_and_waiting_tasks() {
     cluster.mayfly("tenant create too-late").ok();
 
     cluster.node("s1").stop(Signal::KILL);
-    restore(&mut cluster, "s1");
+    cluster.restore("s1");
     cluster.mayfly("node uncordon w1").ok();
     let lab = cluster.with_key(key);
     assert_eq!(lab.results(&done), printed);
@@ -56,7 +48,7 @@ fn a_sandbox_survives_the_way_back_from_a_lost_quorum() {
     scheduler(&cluster, "backup backup --dir s3").refused("stop it first");
     cluster.node("s3").stop(Signal::TERM);
     scheduler(&cluster, "backup backup --dir s3").finish().expect(0).says("ends at entry");
-    restore(&mut cluster, "s3");
+    cluster.restore("s3");
 
     cluster.await_state("w1", "ready");
     assert_eq!(exec(&cluster, "cat note"), "kept\n");
@@ -75,7 +67,7 @@ fn a_worker_follows_a_restore_to_another_address_with_a_new_token() {
     for name in ["s1", "elsewhere", "w1"] {
         cluster.node(name).stop(Signal::TERM);
     }
-    restore(&mut cluster, "elsewhere");
+    cluster.restore("elsewhere");
 
     let join = cluster.join("worker");
     let words = &mut cluster.node("w1").words;

@@ -41,10 +41,10 @@ fn the_root_profile_is_root_with_a_writable_system() {
 }
 
 #[test]
-fn the_only_network_interface_is_loopback() {
+fn the_only_network_interfaces_are_loopback_and_the_link_to_the_worker() {
     let fleet = Fleet::shared();
     for profile in ["--profile strict", "--profile root"] {
-        assert_eq!(fleet.run(profile, "ls /sys/class/net").ok(), "lo\n");
+        assert_eq!(fleet.run(profile, "ls /sys/class/net").ok(), "eth0\nlo\n");
     }
 }
 

@@ -19,6 +19,7 @@ pub fn mayfly(words: &str) -> Call {
     let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_mayfly").into()));
     command.args(words.split_whitespace());
     command.env_remove("MAYFLY_URL").env_remove("MAYFLY_API_KEY").env_remove("MAYFLY_CA");
+    command.env_remove("MAYFLY_UPSTREAM_PROXY");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     Call(command)
 }
@@ -129,10 +130,14 @@ impl Process {
         String::from_utf8_lossy(&self.stdout.data.lock().unwrap()).into()
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     #[track_caller]
     pub fn wait_for(&mut self, text: &str) {
         eventually(&format!("stdout holds {text:?}"), || {
-            self.stdout().contains(text) || self.child.try_wait().unwrap().is_some()
+            self.stdout().contains(text) || self.has_ended()
         });
         if !self.stdout().contains(text) {
             let end = self.finish();
@@ -142,7 +147,7 @@ impl Process {
 
     #[track_caller]
     pub fn finish(&mut self) -> Finished {
-        eventually("the binary exits", || self.child.try_wait().unwrap().is_some());
+        eventually("the binary exits", || self.has_ended());
         Finished {
             status: self.child.wait().unwrap().code(),
             stdout: self.stdout.finish(),

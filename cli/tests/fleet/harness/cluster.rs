@@ -8,46 +8,7 @@ use std::{fs, thread};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Call, Node, eventually, mayfly};
-
-/// A key, and the replicas at which it is used.
-#[derive(Clone, Default)]
-pub struct User {
-    pub urls: String,
-    pub key: String,
-}
-
-impl User {
-    pub fn mayfly(&self, words: &str) -> Call {
-        mayfly(words).env("MAYFLY_URL", &self.urls).env("MAYFLY_API_KEY", &self.key)
-    }
-
-    #[track_caller]
-    pub fn list(&self, words: &str) -> Vec<Value> {
-        serde_json::from_str(&self.mayfly(&format!("{words} --json")).ok()).unwrap()
-    }
-
-    /// Returns the batch's id.
-    #[track_caller]
-    pub fn submit(&self, options: &str, file: impl AsRef<[u8]>) -> String {
-        self.mayfly(&format!("batch submit {options} -")).given(file).word()
-    }
-
-    #[track_caller]
-    pub fn status(&self, batch: &str) -> Value {
-        self.list(&format!("batch status {batch}")).remove(0)
-    }
-
-    /// Waits for all of them.
-    #[track_caller]
-    pub fn results(&self, batch: &str) -> String {
-        self.mayfly(&format!("batch results {batch} --follow")).ok()
-    }
-
-    pub fn with_key(&self, key: String) -> Self {
-        Self { key, ..self.clone() }
-    }
-}
+use super::{Internet, Node, User, eventually};
 
 /// It dereferences to its first admin.
 pub struct Cluster {
@@ -89,6 +50,22 @@ impl Cluster {
         let mut cluster = Self::start(1, "");
         cluster.add_worker("w1", slots, "");
         cluster
+    }
+
+    /// In a namespace with an internet of its own, which its first tenant may ask for. It takes root.
+    pub fn online(schedulers: usize, options: &str) -> (Internet, Self) {
+        let (internet, cluster) = (Internet::start(), Self::start(schedulers, options));
+        cluster.set_ceiling("default", "0.0.0.0/0");
+        (internet, cluster)
+    }
+
+    /// Starts `new` from the file `backup`, where the stopped `old` was.
+    pub fn restore(&mut self, old: &str) {
+        let (_, address) = self.node(old).addresses().unwrap();
+        let words = format!("scheduler restore backup --dir new --name new --advertise {address}");
+        self.mayfly(&words).in_folder(self.path("")).ok();
+        self.scheduler("new", &format!("--fleet-listen {address}"));
+        self.bring_up("new");
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -174,17 +151,6 @@ impl Cluster {
 
     pub fn leader(&self) -> String {
         self.in_state("leader").remove(0)
-    }
-
-    pub fn grant(&self, tenant: &str, privilege: &str) {
-        self.mayfly(&format!("tenant grant {tenant} {privilege} --reason tests --expires 1h")).ok();
-    }
-
-    /// A new tenant, who may use these emulated workers.
-    pub fn tenant(&self, name: &str, options: &str) -> User {
-        let key = self.mayfly(&format!("tenant create {name} {options}")).word();
-        self.grant(name, "emulated");
-        self.with_key(key)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::ops::Deref;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
 use std::process::{Child, Stdio};
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
@@ -11,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Call, eventually, mayfly};
+use super::{Call, Sandbox, User, eventually, mayfly};
 
 static SHARED: OnceLock<Result<Fleet, String>> = OnceLock::new();
 static TURNS: RwLock<()> = RwLock::new(());
@@ -43,14 +44,13 @@ impl<Turn> Lease<Turn> {
         // A static is never dropped.
         extern "C" fn clean_up() {
             if let Some(Ok(fleet)) = SHARED.get() {
-                fleet.cut_lifeline();
-                let _ = fs::remove_dir_all(&fleet.folder);
+                fleet.clean_up();
             }
         }
         let fleet = SHARED.get_or_init(|| {
             // SAFETY: the handler is a plain function, and can't unwind.
             unsafe { libc::atexit(clean_up) };
-            Fleet::try_start()
+            Fleet::try_start("")
         });
         Self { fleet: fleet.as_ref().unwrap_or_else(|log| panic!("{log}")), _turn: turn }
     }
@@ -82,15 +82,15 @@ impl Fleet {
     }
 
     pub fn start() -> Self {
-        Self::try_start().unwrap_or_else(|log| panic!("{log}"))
+        Self::try_start("").unwrap_or_else(|log| panic!("{log}"))
     }
 
-    fn try_start() -> Result<Self, String> {
+    pub(super) fn try_start(options: &str) -> Result<Self, String> {
         // /tmp is often held in memory.
         let folder = TempDir::with_prefix_in("mayfly-test-", "/var/tmp").unwrap();
         let log = File::create(folder.path().join("log")).unwrap();
         let emulate = if isolation() == "emulated" { "--emulate" } else { "" };
-        let Call(mut dev) = mayfly(&format!("dev --lifeline --cpus 2 {emulate} --dir"));
+        let Call(mut dev) = mayfly(&format!("dev --lifeline --cpus 2 {emulate} {options} --dir"));
         dev.arg(folder.path().join("fleet"));
         dev.stdin(Stdio::piped()).stdout(log.try_clone().unwrap()).stderr(log);
         let dev = Mutex::new(dev.spawn().unwrap());
@@ -116,8 +116,12 @@ impl Fleet {
         &self.url
     }
 
+    pub(super) fn admin(&self) -> User {
+        User { urls: self.url.clone(), key: self.key.clone() }
+    }
+
     pub fn mayfly(&self, words: &str) -> Call {
-        mayfly(words).env("MAYFLY_URL", &self.url).env("MAYFLY_API_KEY", &self.key)
+        self.admin().mayfly(words)
     }
 
     pub fn run(&self, options: &str, script: &str) -> Call {
@@ -125,9 +129,8 @@ impl Fleet {
     }
 
     #[track_caller]
-    pub fn sandbox(&self, options: &str) -> Sandbox<'_> {
-        let printed = self.mayfly(&format!("sandbox create {options}")).ok();
-        Sandbox { fleet: self, id: printed.strip_suffix('\n').expect("one line").into() }
+    pub fn sandbox(&self, options: &str) -> Sandbox {
+        self.admin().sandbox(options)
     }
 
     /// What `sandbox list` or `node list` prints.
@@ -158,15 +161,30 @@ impl Fleet {
 
     /// Kills a node with SIGKILL, and waits until the fleet has it back.
     pub fn crash(&self, node: &str) {
+        self.outage(node, || ());
+    }
+
+    /// The same, but the node stays dead until `meanwhile` returns.
+    pub fn outage(&self, node: &str, meanwhile: impl FnOnce()) {
         let old = self.pid(node).expect("a pid file");
-        kill_process(Pid::from_raw(old).unwrap(), Signal::KILL).unwrap();
+        self.signal(Signal::STOP);
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            kill_process(Pid::from_raw(old).unwrap(), Signal::KILL).unwrap();
+            meanwhile();
+        }));
+        self.signal(Signal::CONT);
+        outcome.unwrap_or_else(|failure| panic::resume_unwind(failure));
         eventually("the node restarts", || self.pid(node).is_some_and(|pid| pid != old));
         eventually("the fleet answers", || self.mayfly("node list").finish().status == Some(0));
         eventually("the worker is ready", || self.worker()["state"] == "ready");
     }
 
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.dev.lock().unwrap()), signal).unwrap();
+    }
+
     pub fn terminate(&self) {
-        kill_process(Pid::from_child(&self.dev.lock().unwrap()), Signal::TERM).unwrap();
+        self.signal(Signal::TERM);
         eventually("the fleet stops", || self.has_stopped());
     }
 
@@ -177,6 +195,12 @@ impl Fleet {
     fn cut_lifeline(&self) {
         // Waiting closes stdin first.
         let _ = self.dev.lock().unwrap_or_else(PoisonError::into_inner).wait();
+    }
+
+    /// For one that is never dropped.
+    pub(super) fn clean_up(&self) {
+        self.cut_lifeline();
+        let _ = fs::remove_dir_all(&self.folder);
     }
 
     fn logs(&self) -> String {
@@ -193,7 +217,7 @@ impl Fleet {
         [dev, self.path("scheduler-1/log"), self.path("worker-1/log")].map(tail).concat()
     }
 
-    fn show_logs_on_failure(&self) {
+    pub(super) fn show_logs_on_failure(&self) {
         if thread::panicking() {
             eprint!("{}", self.logs());
         }
@@ -204,34 +228,5 @@ impl Drop for Fleet {
     fn drop(&mut self) {
         self.show_logs_on_failure();
         self.cut_lifeline();
-    }
-}
-
-/// Killed on drop.
-pub struct Sandbox<'a> {
-    fleet: &'a Fleet,
-    pub id: String,
-}
-
-impl Sandbox<'_> {
-    pub fn exec(&self, options: &str, script: &str) -> Call {
-        self.fleet.mayfly(&format!("sandbox exec {} {options}", self.id)).script(script)
-    }
-
-    #[track_caller]
-    pub fn wait_until(&self, script: &str) {
-        eventually(script, || {
-            self.exec("", &format!("if {script}; then echo yes; fi")).ok() == "yes\n"
-        });
-    }
-
-    pub fn kill(&self) -> Call {
-        self.fleet.mayfly(&format!("sandbox kill {}", self.id))
-    }
-}
-
-impl Drop for Sandbox<'_> {
-    fn drop(&mut self) {
-        let _ = self.kill().0.output();
     }
 }

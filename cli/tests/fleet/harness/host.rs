@@ -9,14 +9,16 @@ use std::process::Command;
 use super::Fleet;
 
 pub struct Footprint {
-    home: PathBuf,
+    data: PathBuf,
+    pub home: PathBuf,
     key: String,
 }
 
 impl Footprint {
     pub fn of(fleet: &Fleet) -> Self {
-        let home = fs::read_link(fleet.path("worker-1/data/jails")).unwrap();
-        Self { key: home.file_name().unwrap().to_str().unwrap().into(), home }
+        let data = fleet.path("worker-1/data");
+        let home = fs::read_link(data.join("jails")).unwrap();
+        Self { key: home.file_name().unwrap().to_str().unwrap().into(), data, home }
     }
 
     pub fn jails(&self) -> Vec<PathBuf> {
@@ -41,6 +43,23 @@ impl Footprint {
         lists.lines().map(|pid| pid.parse().unwrap()).filter(|&pid| pid > 0).collect()
     }
 
+    /// The VMM that runs a sandbox.
+    pub fn vmm(&self, sandbox: &str) -> i32 {
+        let journals = files_holding(sandbox, &["--include=journal"], &[&self.data, &self.home]);
+        let journal = fs::read(journals.first().expect("a journal")).unwrap();
+        let is_named = |cgroup: &PathBuf| {
+            String::from_utf8_lossy(&journal)
+                .contains(cgroup.file_name().unwrap().to_str().unwrap())
+        };
+        let cgroup = self.cgroups().into_iter().find(is_named).expect("the journal names a jail");
+        let members = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap();
+        let is_vmm = |pid: &&str| {
+            let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+            name.starts_with("qemu") || name.starts_with("firecracker")
+        };
+        members.lines().find(is_vmm).expect("a VMM").parse().unwrap()
+    }
+
     /// Mounts, which include any namespace that is kept alive without a process.
     pub fn mount_count(&self) -> usize {
         let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap();
@@ -60,6 +79,13 @@ impl Footprint {
 pub fn is_alive(pid: i32) -> bool {
     let status = fs::read_to_string(format!("/proc/{pid}/status"));
     status.is_ok_and(|status| !status.contains("State:\tZ"))
+}
+
+/// `options` are grep's, which skips a sparse file's holes.
+pub fn files_holding(text: &str, options: &[&str], below: &[&Path]) -> Vec<PathBuf> {
+    let mut grep = Command::new("grep");
+    grep.env("LC_ALL", "C").args(["-rlsF", "--devices=skip", "-e", text]).args(options).args(below);
+    String::from_utf8(grep.output().unwrap().stdout).unwrap().lines().map(Into::into).collect()
 }
 
 fn folders(parent: &Path) -> Vec<PathBuf> {

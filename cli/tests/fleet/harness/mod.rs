@@ -5,17 +5,27 @@ mod call;
 mod cluster;
 mod fleet;
 mod host;
+mod internet;
+mod lab;
 mod node;
+mod probe;
+mod user;
 
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use serde_json::Value;
+
 pub use batch::{by_id, lines, scripts};
 pub use call::{Call, Process, mayfly};
-pub use cluster::{Cluster, User};
+pub use cluster::Cluster;
 pub use fleet::{Fleet, isolation};
-pub use host::{Footprint, is_alive};
+pub use host::{Footprint, files_holding, is_alive};
+pub use internet::{IPV6_HOST, Internet, METADATA, ROUTER, Site, WORKER, as_root};
+pub use lab::Lab;
 pub use node::Node;
+pub use user::{Sandbox, User};
 
 /// The only size beside the default, since each size costs a snapshot.
 pub const SMALL: &str = "--cpus 2 --memory 256M --disk 64M";
@@ -35,4 +45,37 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 pub fn noise(len: usize) -> Vec<u8> {
     let step = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
     std::iter::successors(Some(1), step).map(|state| state.to_be_bytes()[0]).take(len).collect()
+}
+
+/// Stdout, of another program than Mayfly, which must succeed.
+#[track_caller]
+pub fn tool(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let [stdout, stderr] =
+        [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    assert!(output.status.success(), "{command:?} failed:\n{stdout}\n{stderr}");
+    stdout.into()
+}
+
+/// One field of each row, as text.
+pub fn column<'a>(rows: impl IntoIterator<Item = &'a Value>, field: &str) -> Vec<String> {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+    rows.into_iter().map(|row| text(&row[field])).collect()
+}
+
+/// The first row that has all the fields of `wanted`.
+#[track_caller]
+pub fn row<'a>(rows: &'a [Value], wanted: Value) -> &'a Value {
+    let matches = |row: &&Value| {
+        wanted.as_object().unwrap().iter().all(|(field, value)| row[field] == *value)
+    };
+    rows.iter().find(matches).unwrap_or_else(|| panic!("no {wanted} in {:#}", Value::from(rows)))
+}
+
+/// One field of each of a result's `denied` or `alerts`, in order and without repeats.
+pub fn listed(result: &Value, list: &str, field: &str) -> Vec<String> {
+    let mut found = column(result[list].as_array().expect("it is always there"), field);
+    found.sort();
+    found.dedup();
+    found
 }
