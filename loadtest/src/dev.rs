@@ -1,6 +1,7 @@
 //! A `mayfly dev` fleet that ends with this process.
 
 use std::fs;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use tempfile::TempDir;
 pub struct Dev {
     pub config: Config,
     process: Child,
-    _dir: TempDir,
+    dir: TempDir,
 }
 
 impl Dev {
@@ -35,8 +36,49 @@ impl Dev {
         let value =
             |prefix| env.lines().find_map(|line| line.strip_prefix(prefix)).unwrap_or_default();
         let config = Config::new(value("export MAYFLY_URL="), value("export MAYFLY_API_KEY="));
-        Ok(Self { config, process, _dir: dir })
+        Ok(Self { config, process, dir })
     }
+
+    /// What the CLI prints, given these space-separated arguments.
+    pub fn mayfly(&self, words: &str) -> Result<String> {
+        let mut command = Command::new(crate::mayfly()?);
+        command.args(words.split(' ')).stderr(Stdio::inherit());
+        command.envs([("MAYFLY_URL", &self.config.urls), ("MAYFLY_API_KEY", &self.config.key)]);
+        let output = command.output()?;
+        ensure!(output.status.success(), "`mayfly {words}` failed");
+        Ok(String::from_utf8(output.stdout)?.trim().into())
+    }
+
+    /// A process in a sandbox's jail. Its journal names the jail, and so does the jail's cgroup.
+    pub fn jail_process(&self, sandbox: &str) -> Result<u32> {
+        let data = self.dir.path().join("worker-1/data");
+        let jails = names_in(&data.join("jails/vms"))?;
+        let folder =
+            names_in(&data.join("sandboxes"))?.into_iter().find(|name| name.contains(sandbox));
+        let journal = data
+            .join("sandboxes")
+            .join(folder.context("the sandbox has no folder")?)
+            .join("journal");
+        let journal = String::from_utf8_lossy(&fs::read(journal)?).into_owned();
+        let jail =
+            jails.iter().find(|jail| journal.contains(*jail)).context("the sandbox has no jail")?;
+        let is_inside = |pid: &String| {
+            fs::read_to_string(format!("/proc/{pid}/cgroup"))
+                .is_ok_and(|cgroups| cgroups.contains(jail))
+        };
+        Ok(names_in(Path::new("/proc"))?
+            .into_iter()
+            .find(is_inside)
+            .context("the jail is empty")?
+            .parse()?)
+    }
+}
+
+fn names_in(folder: &Path) -> Result<Vec<String>> {
+    Ok(fs::read_dir(folder)?
+        .flatten()
+        .map(|entry| entry.file_name().to_string_lossy().into())
+        .collect())
 }
 
 impl Drop for Dev {

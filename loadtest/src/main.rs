@@ -4,6 +4,7 @@ mod batches;
 mod by_hand;
 mod cluster;
 mod dev;
+mod egress;
 mod etcd;
 mod faults;
 mod measure;
@@ -45,6 +46,8 @@ enum Suite {
     Singles(singles::Args),
     /// How soon service is back after each kind of fault
     Faults(faults::Args),
+    /// The egress proxy against a direct link; it takes root or sudo
+    Egress(egress::Args),
     #[command(hide = true)]
     ByHand(by_hand::Args),
     #[command(hide = true)]
@@ -68,8 +71,9 @@ fn run(suite: Suite, words: &[String]) -> Result<Vec<Measure>> {
         Suite::Batches(args) => network::isolated(words, || block_on(batches::run(&args))),
         Suite::Singles(args) => network::isolated(words, || block_on(singles::run(&args))),
         Suite::Faults(args) => network::isolated(words, || block_on(faults::run(&args))),
+        Suite::Egress(args) => network::isolated_with_vms(words, || egress::run(&args)),
         _ => {
-            let each = ["start", "batches", "singles", "faults"]
+            let each = ["start", "batches", "singles", "faults", "egress"]
                 .map(|name| run(Cli::parse_from(["", name]).suite, &[name.into()]));
             Ok(each.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
         }

@@ -1,10 +1,15 @@
 //! Network namespaces with no route out, so that no node or peer can reach past its test.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::Read;
+use std::os::fd::AsFd;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use mayfly_proto::wire::{GATEWAY, GUEST};
+use rustix::process::geteuid;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::measure::Measure;
 
@@ -15,13 +20,37 @@ pub fn isolated(
     args: &[impl AsRef<OsStr>],
     suite: impl FnOnce() -> Result<Vec<Measure>>,
 ) -> Result<Vec<Measure>> {
+    let mut unshare = Command::new("unshare");
+    unshare.args((!geteuid().is_root()).then_some("--map-root-user"));
+    isolate(unshare, args, suite)
+}
+
+/// The same, as the machine's real root, which jails take.
+pub fn isolated_with_vms(
+    args: &[impl AsRef<OsStr>],
+    suite: impl FnOnce() -> Result<Vec<Measure>>,
+) -> Result<Vec<Measure>> {
+    // Nothing can be fetched from inside.
+    mayfly_worker::image::prepare()?;
+    let mut unshare = Command::new("unshare");
+    if !geteuid().is_root() {
+        unshare = Command::new("sudo");
+        unshare.arg(format!("--preserve-env=HOME,XDG_CACHE_HOME,{INSIDE}")).arg("unshare");
+    }
+    isolate(unshare, args, suite)
+}
+
+fn isolate(
+    mut copy: Command,
+    args: &[impl AsRef<OsStr>],
+    suite: impl FnOnce() -> Result<Vec<Measure>>,
+) -> Result<Vec<Measure>> {
     if std::env::var_os(INSIDE).is_some() {
         ip(None, "link set lo up")?;
         mayfly_proto::net::allow_many_files()?;
         return suite();
     }
-    let mut copy = Command::new("unshare");
-    copy.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user")).arg("--net");
+    copy.arg("--net").env_remove("MAYFLY_UPSTREAM_PROXY");
     copy.arg(std::env::current_exe()?)
         .args(args)
         .arg("--json")
@@ -32,10 +61,18 @@ pub fn isolated(
     Ok(serde_json::from_slice(&output.stdout)?)
 }
 
-fn ip(host: Option<&Host>, words: &str) -> Result<()> {
+/// In a process's namespace, or else here.
+fn command(beside: Option<u32>, program: impl AsRef<OsStr>) -> Command {
+    let Some(process) = beside else { return Command::new(program) };
+    let mut command = Command::new("nsenter");
+    command.args(["--net", "--target", &process.to_string()]).arg(program);
+    command
+}
+
+fn ip(beside: Option<u32>, words: &str) -> Result<()> {
     let program = mayfly_worker::host::find_program("ip")
         .context("ip is not installed; run ops/setup --test")?;
-    let status = Host::command(host, program).args(words.split(' ')).status()?;
+    let status = command(beside, program).args(words.split(' ')).status()?;
     ensure!(status.success(), "`ip {words}` failed");
     Ok(())
 }
@@ -48,8 +85,23 @@ pub struct Host {
 
 impl Host {
     pub fn new(number: u8) -> Result<Self> {
-        ensure!(std::env::var_os(INSIDE).is_some(), "this would change the machine's own network");
+        let gateway = format!("192.0.2.{}", 4 * number + 1);
+        let host = Self::linked_to(None, number)?;
         std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+        ip(None, &format!("address add {gateway}/30 dev host{number}"))?;
+        let address = host.address();
+        host.configure(&address, &gateway)
+    }
+
+    /// One that takes the guest's place in the jail that a process is in.
+    pub fn as_guest_of(jailed: u32) -> Result<Self> {
+        let host = Self::linked_to(Some(jailed), 0)?;
+        ip(Some(jailed), &format!("route add {GUEST}/32 dev host0"))?;
+        host.configure(&GUEST.to_string(), &GATEWAY.to_string())
+    }
+
+    fn linked_to(peer: Option<u32>, number: u8) -> Result<Self> {
+        ensure!(std::env::var_os(INSIDE).is_some(), "this would change the machine's own network");
         let mut holder = Command::new("unshare");
         holder
             .args(["--net", "sh", "-c", "echo; exec cat"])
@@ -58,16 +110,20 @@ impl Host {
         let mut host = Self { number, holder: holder.spawn()? };
         host.holder.stdout.as_mut().context("it is piped")?.read_exact(&mut [0])?;
         ip(
-            None,
+            peer,
             &format!("link add host{number} type veth peer name eth0 netns {}", host.holder.id()),
         )?;
-        ip(None, &format!("address add 192.0.2.{}/30 dev host{number}", 4 * number + 1))?;
-        ip(None, &format!("link set host{number} up"))?;
-        ip(Some(&host), &format!("address add {}/30 dev eth0", host.address()))?;
-        ip(Some(&host), "link set lo up")?;
-        ip(Some(&host), "link set eth0 up")?;
-        ip(Some(&host), &format!("route add default via 192.0.2.{}", 4 * number + 1))?;
+        ip(peer, &format!("link set host{number} up"))?;
         Ok(host)
+    }
+
+    fn configure(self, address: &str, gateway: &str) -> Result<Self> {
+        let inside = Some(self.holder.id());
+        ip(inside, &format!("address add {address}/30 dev eth0"))?;
+        ip(inside, "link set lo up")?;
+        ip(inside, "link set eth0 up")?;
+        ip(inside, &format!("route add default via {gateway}"))?;
+        Ok(self)
     }
 
     pub fn address(&self) -> String {
@@ -76,10 +132,17 @@ impl Host {
 
     /// With no host, the program runs here.
     pub fn command(host: Option<&Self>, program: impl AsRef<OsStr>) -> Command {
-        let Some(host) = host else { return Command::new(program) };
-        let mut command = Command::new("nsenter");
-        command.args(["--net", "--target", &host.holder.id().to_string()]).arg(program);
-        command
+        command(host.map(|host| host.holder.id()), program)
+    }
+
+    /// Does some work on a thread in its namespace.
+    pub fn visit<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let namespace = File::open(format!("/proc/{}/ns/net", self.holder.id()))?;
+        let visit = || {
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(visit).join().expect("it does not panic"))
     }
 
     /// Silently drops all that it sends to other hosts or they to it. This process still reaches it.

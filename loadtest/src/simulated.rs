@@ -117,6 +117,7 @@ impl Subordinate for Worker {
             isolation: Isolation::Firecracker.into(),
             kernel: "6.12.0+simulated-cloud-amd64".into(),
             templates: vec![self.kind.template.clone()],
+            has_egress: true,
             ..WorkerInfo::default()
         };
         let held = self.held.lock();

@@ -76,7 +76,7 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
     Ok(measures)
 }
 
-async fn until_warm(client: &Client) -> Result<()> {
+pub async fn until_warm(client: &Client) -> Result<()> {
     let mut full_for = 0;
     // Twice running, since the spare jail is made after the last VM.
     while full_for < 2 {

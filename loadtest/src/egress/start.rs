@@ -1,0 +1,38 @@
+//! What a policy adds to a start.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use mayfly_client::{Client, Event, Input};
+use mayfly_proto::types::{Command, Egress, Spec};
+
+use crate::dev::Dev;
+use crate::measure::{Measure, Samples};
+use crate::start::until_warm;
+
+const MOST_ADDED_US: f64 = 200.0;
+
+/// It compares the fleet's own figures, from admission to the process running. The time to the first
+/// output would add the command's run in the guest, which varies by far more than the target.
+pub async fn overhead(dev: &Dev, allow: &[String], starts: u16) -> Result<Measure> {
+    let client = Client::new(&dev.config)?;
+    let policies = [Some(Egress { allow: allow.into(), ..Egress::default() }), None];
+    let mut samples: [Samples; 2] = Default::default();
+    for round in 0..usize::from(starts) {
+        // Neither always gets the VM that has waited longer.
+        for which in [round % 2, 1 - round % 2] {
+            until_warm(&client).await?;
+            let spec = Spec { egress: policies[which].clone(), ..Spec::default() };
+            let command = Command { argv: vec!["true".into()], ..Command::default() };
+            match client.run(spec, command, Input::default(), None).next().await? {
+                Event::Result(result) if result.warm => {
+                    samples[which].0.push(Duration::from_micros(result.queue_us + result.start_us));
+                }
+                event => bail!("a sample went wrong: {event:?}"),
+            }
+        }
+    }
+    let [with, without] = samples.map(|samples| samples.percentile_ms(50) * 1000.0);
+    let measure = Measure::new("egress/admission-to-process/p50_us", with);
+    Ok(measure.against(without).at_most(without + MOST_ADDED_US))
+}
