@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use mayfly_proto::types::Spec;
+use mayfly_worker::agent::Agent;
 use mayfly_worker::factory::{Factory, Vm};
+use mayfly_worker::image::Root;
 use mayfly_worker::{Emulation, Worker};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -72,13 +74,14 @@ pub fn main(Args { dir, emulate }: &Args) -> Result<()> {
 
 async fn serve(factory: &Factory) -> Result<()> {
     let spec = Spec::default().resolved()?;
-    let running = factory.launch(&spec, factory.stage(&spec).await?).await?;
-    factory.rehearse(&running, || true).await?;
+    let root = factory.images.built_in(&spec.template)?;
+    let running = factory.launch(&spec, &root, factory.stage(&spec, &root).await?).await?;
+    factory.rehearse(&running, &root, || true).await?;
     for line in std::io::stdin().lines() {
         line?;
         let sample = Sample {
             straight: straight(&running).await?,
-            from_snapshot: from_snapshot(factory, &spec).await?,
+            from_snapshot: from_snapshot(factory, &spec, &root).await?,
         };
         println!("{}", serde_json::to_string(&sample)?);
     }
@@ -89,21 +92,30 @@ async fn straight(vm: &Vm) -> Result<Duration> {
     vm.agent.keep_spare_line().await?;
     tokio::time::sleep(SETTLE).await;
     let began = Instant::now();
-    Ok(vm.agent.run_own(&ECHO).await? - began)
+    Ok(echo(vm).await? - began)
+}
+
+/// Returns when its first output came.
+async fn echo(vm: &Vm) -> Result<Instant> {
+    let finished = vm.agent.run_to_end(Agent::own_command(&ECHO)?).await?;
+    finished
+        .first_output
+        .filter(|_| finished.has_succeeded())
+        .with_context(|| format!("echo {finished}"))
 }
 
 /// Making the jail and the disk is left off the clock.
-async fn from_snapshot(factory: &Factory, spec: &Spec) -> Result<Duration> {
+async fn from_snapshot(factory: &Factory, spec: &Spec, root: &Root) -> Result<Duration> {
     let jail = factory.jails.make().await?;
     tokio::time::sleep(SETTLE).await;
     let began = Instant::now();
     factory.driver.get_ahead(&jail).await?;
     let starting = began.elapsed();
-    let staged = factory.stage_in(jail, spec).await?;
+    let staged = factory.stage_in(jail, spec, root).await?;
 
     let began = Instant::now();
-    let vm = factory.launch(spec, staged).await?;
-    let rest = vm.agent.run_own(&ECHO).await? - began;
+    let vm = factory.launch(spec, root, staged).await?;
+    let rest = echo(&vm).await? - began;
     vm.jail.destroy().await;
     Ok(starting + rest)
 }
