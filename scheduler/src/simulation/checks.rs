@@ -8,6 +8,7 @@ use mayfly_proto::public::TaskResult;
 use mayfly_proto::types::Outcome;
 use prost::Message;
 
+use super::audit;
 use super::clients::QUOTA_VMS;
 use super::node::Node;
 use crate::format::Finished;
@@ -42,8 +43,8 @@ impl Ledger {
     pub fn note_run(&mut self, id: &str) {
         let runs = self.runs.entry(id.into()).or_default();
         *runs += 1;
-        let most =
-            if id.starts_with("talkative") || id.starts_with("sandbox") { 1 } else { MAX_ATTEMPTS };
+        let only_once = ["talkative", "sandbox", "online"].iter().any(|kind| id.contains(kind));
+        let most = if only_once { 1 } else { MAX_ATTEMPTS };
         assert!(*runs <= most, "{id} has run {runs} times");
         if *runs > 1 {
             self.milestones.insert("a retry");
@@ -106,9 +107,15 @@ impl Ledger {
                 .flat_map(|payload| frame::messages::<TaskResult>(payload).unwrap());
             results.extend(finished.map(|one| (one.result.unwrap(), one.outputs)));
         }
+        let blocks = state.records.audit.iter().flat_map(|segment| payloads(segment.file));
+        let records = audit::follow_chain(&state, blocks);
+        if records.iter().any(|record| record.sighting.is_some() && record.tenant.is_empty()) {
+            self.milestones.insert("late testimony");
+        }
+        audit::check_complete(&records, &self.acknowledged, &self.runs);
         assert!(
             *self.archive.get_or_insert(hasher.finalize()) == hasher.finalize(),
-            "replicas hold different results"
+            "replicas hold different results or audit logs"
         );
 
         let mut ids = BTreeSet::new();

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use mayfly_proto::fleet::{Attempt, JoinRequest};
-use mayfly_proto::public::change::{Change as Kind, SetTenant};
-use mayfly_proto::public::{BatchTask, Change, Quota};
-use mayfly_proto::types::{Command, Inputs, Role, Spec};
+use mayfly_proto::public::change::{Change as Kind, SetGrant, SetTenant};
+use mayfly_proto::public::{AuditTask, BatchTask, Change, Grant, Privilege, Quota};
+use mayfly_proto::types::{Command, Egress, Inputs, Role, Spec};
 use prost::Message;
 use rand::RngExt;
 use rand::seq::IteratorRandom;
@@ -17,11 +17,11 @@ use super::node::Node;
 use super::worker::Worker;
 use crate::format::command::Op;
 use crate::format::{AddTasks, Batch, Decide, JoinToken, Run, Single, Stop, Submit};
-use crate::state::Reply;
+use crate::state::{Reply, describe_queued};
 
 pub const QUOTA_VMS: u64 = 2;
 const TENANTS: [&str; 2] = ["one", "two"];
-const PATIENCE_MS: u64 = 1500;
+pub const PATIENCE_MS: u64 = 1500;
 
 enum Step {
     Write(Box<Op>),
@@ -89,6 +89,12 @@ fn join_scheduler(number: u32) -> Op {
     join(Role::Scheduler, format!("scheduler-{number}"), number.to_string().into())
 }
 
+fn grant_egress(tenant: &str) -> Op {
+    let (privilege, allow) = (Privilege::Egress.into(), vec!["*.test".into()]);
+    let grant = Some(Grant { privilege, allow, expires_unix_ms: u64::MAX, ..Grant::default() });
+    administer(Kind::SetGrant(SetGrant { tenant: tenant.into(), grant }))
+}
+
 fn printing(text: String) -> Option<Command> {
     Some(Command { argv: vec![text], ..Command::default() })
 }
@@ -96,8 +102,13 @@ fn printing(text: String) -> Option<Command> {
 impl Clients {
     pub fn new(replicas: u32, workers: &[Worker]) -> Self {
         let quota = Some(Quota { vms: QUOTA_VMS, ..Quota::default() });
-        let mut ops =
-            vec![administer(Kind::SetTenant(SetTenant { name: "two".into(), weight: 2, quota }))];
+        let mut ops = vec![administer(Kind::SetTenant(SetTenant {
+            name: "two".into(),
+            weight: 2,
+            quota,
+            reactions: None,
+        }))];
+        ops.extend(TENANTS.map(grant_egress));
         ops.extend(workers.iter().map(|worker| token(worker.caller.name.as_str(), Role::Worker)));
         ops.extend((2..=replicas).flat_map(|number| {
             [token(&format!("scheduler-{number}"), Role::Scheduler), join_scheduler(number)]
@@ -185,15 +196,18 @@ impl Clients {
     fn invent(&mut self, world: &mut World, nodes: &BTreeMap<u64, Node>) -> Script {
         self.count += 1;
         let (rng, tenant) = (&mut world.rng, TENANTS[self.count as usize % 2].to_owned());
+        let online = if rng.random_bool(0.25) { "online" } else { "" };
+        let egress = Egress { allow: vec!["api.test".into()], ..Egress::default() };
+        let spec = Spec { egress: Some(egress).filter(|_| !online.is_empty()), ..Spec::default() };
         let mut spec =
-            || Spec { cpus: rng.random_range(1..=2), ..Spec::default() }.resolved().unwrap();
+            || Spec { cpus: rng.random_range(1..=2), ..spec.clone() }.resolved().unwrap();
         let shapes = vec![spec(), spec()];
         let reason = "the caller has changed its mind".to_owned();
         match rng.random_range(0..100) {
             0..70 => {
                 let kind =
                     ["collected", "silent", "talkative", "sandbox"][rng.random_range(..4usize)];
-                let id = format!("{kind}{}", self.count);
+                let id = format!("{kind}{online}{}", self.count);
                 let single = Single {
                     tenant,
                     spec: shapes.into_iter().next(),
@@ -211,7 +225,7 @@ impl Clients {
             }
             70..80 => {
                 let (id, runs, length) = (
-                    format!("batch{}", self.count),
+                    format!("batch{online}{}", self.count),
                     rng.random_range(1..4),
                     rng.random_range(1..8),
                 );
@@ -280,5 +294,9 @@ fn add_tasks(batch: &str, first: u32, count: u32) -> Op {
         run: Some(run),
         tasks: tasks.into(),
         blobs: Vec::new(),
+        queued: describe_queued(
+            (first..first + count)
+                .map(|index| (index % 2, AuditTask { index: Some(index), ..AuditTask::default() })),
+        ),
     })
 }

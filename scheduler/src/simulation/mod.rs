@@ -6,10 +6,12 @@
 //!
 //! `MAYFLY_SEEDS=A..B` picks the seeds.
 
+mod audit;
 mod checks;
 mod clients;
 mod faults;
 mod node;
+mod witness;
 mod worker;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -159,6 +161,7 @@ fn the_faults_reach_the_paths_that_they_are_for() {
         "a snapshot",
         "a stale attempt",
         "an infra_error",
+        "late testimony",
     ];
     assert_eq!(Vec::from_iter(seen), wanted);
 }

@@ -231,6 +231,7 @@ impl Node {
             election_ticks: timeout..timeout + 1,
             worker_grace_ticks: 60,
             retention_us: u64::MAX / 2,
+            audit_retention_us: u64::MAX / 2,
             checkpoint_bytes,
         };
         self.boot = world.rng.random::<u64>() | 1;

@@ -10,6 +10,7 @@ use rand::RngExt;
 use tokio::sync::mpsc;
 
 use super::node::Node;
+use super::witness::Witness;
 use super::{Sabotage, World};
 
 const HEARTBEAT_MS: u64 = 300;
@@ -18,6 +19,8 @@ struct Held {
     share: Resources,
     ends_at: u64,
     output: String,
+    /// Only a VM with egress has anything to tell.
+    witness: Option<Witness>,
     ended: Option<Ended>,
 }
 
@@ -32,6 +35,7 @@ struct Link {
     /// Each direction is in order, with the time at which its next message arrives.
     reports: VecDeque<(u64, Report)>,
     listens_at: u64,
+    has_hosts: bool,
 }
 
 pub struct Worker {
@@ -85,15 +89,19 @@ impl Worker {
 
     pub fn run(&mut self, world: &mut World, nodes: &mut BTreeMap<u64, Node>) {
         for ((sandbox_id, number), held) in &mut self.held {
-            if held.ends_at <= world.now && held.ended.is_none() {
+            if held.ends_at > world.now || held.ended.is_some() {
+                continue;
+            }
+            let attempt = Attempt { sandbox_id: sandbox_id.clone(), number: *number };
+            let has_told =
+                |witness: &mut Witness| witness.testify(&self.caller, &attempt, world, nodes);
+            if held.witness.as_mut().is_none_or(has_told) {
                 let exit = if world.misfortune() {
                     Exit::because(Outcome::InfraError, "")
                 } else {
                     Exit::with_code(0)
                 };
-                self.news.ended.push(
-                    held.end(Attempt { sandbox_id: sandbox_id.clone(), number: *number }, exit),
-                );
+                self.news.ended.push(held.end(attempt, exit));
             }
         }
         self.old_links.retain_mut(|link| {
@@ -130,6 +138,7 @@ impl Worker {
                 orders,
                 reports,
                 listens_at: 0,
+                has_hosts: false,
             });
         }
         let Some(link) = &mut self.link else { return };
@@ -143,6 +152,14 @@ impl Worker {
         if link.listens_at <= world.now && !link.orders.is_empty() {
             link.listens_at = world.now + world.delay();
             let orders = link.orders.try_recv().unwrap();
+            link.has_hosts |= orders.hosts.is_some();
+            let policies = orders.assign.iter().map(|one| &one.policy);
+            let mut policies =
+                policies.chain(orders.police.iter().map(|one| &one.policy)).flatten();
+            assert!(
+                link.has_hosts || policies.all(|policy| policy.egress.is_none()),
+                "egress came before the fleet's hosts"
+            );
             self.obey(orders, world);
         } else if link.orders.is_closed() && link.orders.is_empty() {
             self.hang_up();
@@ -156,6 +173,7 @@ impl Worker {
             largest: Some(self.capacity),
             isolation: Isolation::Firecracker.into(),
             templates: vec!["base".into()],
+            has_egress: true,
             ..WorkerInfo::default()
         };
         let held = self
@@ -182,7 +200,7 @@ impl Worker {
                 world.ledger.milestones.insert("a stale attempt");
             }
         }
-        for Assignment { attempt, spec, work, .. } in orders.assign {
+        for Assignment { attempt, spec, work, policy, .. } in orders.assign {
             let (attempt, share) = (attempt.unwrap(), spec.unwrap().resources());
             let key = (attempt.sandbox_id.clone(), attempt.number);
             if self.held.contains_key(&key) {
@@ -210,6 +228,7 @@ impl Worker {
                     share,
                     ends_at: world.now + world.rng.random_range(0..longest),
                     output,
+                    witness: policy.and_then(|policy| policy.egress).map(|_| Witness::default()),
                     ended: None,
                 },
             );

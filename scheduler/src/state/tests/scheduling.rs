@@ -1,129 +1,6 @@
-//! The state machine and the planner together, with no Raft around them.
-
-use mayfly_proto::fleet::{Attempt, Ended, JoinRequest, Member};
-use mayfly_proto::public::change::{Change as Kind, SetTenant};
-use mayfly_proto::public::{Change, Key, Quota};
-use mayfly_proto::types::{
-    Command as Program, Exit, Inputs, Isolation, Outcome, Outputs, Payload, Pool, Resources, Spec,
-    WorkerInfo,
-};
-use tonic::Code;
+//! Placement, retries, quotas and expiry.
 
 use super::*;
-use crate::format::{Greet, Hear, JoinToken, Single, Stop, StoreBlob, Submit, Sweep};
-use crate::placement::{Offer, Turns, plan};
-
-const HOUR_US: u64 = 3_600_000_000;
-
-struct Fleet {
-    state: State,
-    /// By worker number.
-    pools: BTreeMap<u32, Vec<Pool>>,
-    turns: Turns,
-    time: Time,
-}
-
-fn spec(cpus: u32) -> Spec {
-    Spec { cpus, ..Spec::default() }.resolved().unwrap()
-}
-
-fn task(tenant: &str, cpus: u32) -> Single {
-    let (command, inputs) = (Some(Program::default()), Some(Inputs::default()));
-    Single { tenant: tenant.into(), spec: Some(spec(cpus)), command, inputs, ..Single::default() }
-}
-
-impl Fleet {
-    /// With tenants `a` and `b`, and one worker for each count of CPUs.
-    fn new(workers: &[u32]) -> Self {
-        let state = State::genesis(
-            Bytes::new(),
-            Member::default(),
-            Key { tenant: "a".into(), ..Key::default() },
-        );
-        let mut fleet =
-            Self { state, pools: BTreeMap::new(), turns: Turns::default(), time: Time::default() };
-        fleet.set_tenant("b", 1, Quota::default());
-        fleet
-            .apply(Op::AddJoinToken(JoinToken { expires_unix_ms: 1, ..JoinToken::default() }))
-            .unwrap();
-        for (&cpus, number) in workers.iter().zip(1..) {
-            let (worker, size) = (
-                format!("w{number}"),
-                Some(Resources { cpus, memory_mib: 1 << 30, disk_mib: 1 << 30 }),
-            );
-            fleet
-                .apply(Op::Join(JoinRequest { name: worker.clone(), ..JoinRequest::default() }))
-                .unwrap();
-            let (isolation, templates) = (Isolation::Firecracker.into(), vec!["base".into()]);
-            let info = Some(WorkerInfo {
-                capacity: size,
-                largest: size,
-                isolation,
-                templates,
-                ..WorkerInfo::default()
-            });
-            fleet.apply(Op::Greet(Greet { worker, info, ..Greet::default() })).unwrap();
-            fleet.pools.insert(number, Vec::new());
-        }
-        fleet
-    }
-
-    fn apply(&mut self, op: Op) -> Reply {
-        let commands = vec![Command { origin: 1, op: Some(op), ..Command::default() }];
-        self.state
-            .apply(Entry { time: Some(self.time), commands, placements: Vec::new() })
-            .replies
-            .remove(0)
-            .2
-    }
-
-    fn set_tenant(&mut self, name: &str, weight: u32, quota: Quota) {
-        let change =
-            Some(Kind::SetTenant(SetTenant { name: name.into(), weight, quota: Some(quota) }));
-        self.apply(Op::Administer(Change { change })).unwrap();
-    }
-
-    fn submit(&mut self, id: &str, single: Single) {
-        let checked_through = self.state.records.singles_ended;
-        self.apply(Op::Submit(Submit { id: id.into(), single: Some(single), checked_through }))
-            .unwrap();
-    }
-
-    /// Places what it can, and says `ID@WORKER` for each, in order.
-    fn place(&mut self) -> String {
-        let offers = self.pools.iter_mut().map(|(&number, pools)| {
-            let info = self.state.records.workers[&number].info.as_ref().unwrap();
-            Offer { number, info, room: self.state.room_on(number).unwrap(), pools }
-        });
-        let placements =
-            plan(&self.state, &[], offers.collect(), &mut self.turns, 0, |_, _| true).placements;
-        let said: Vec<_> =
-            placements.iter().map(|one| format!("{}@{}", one.single, one.worker)).collect();
-        self.state.apply(Entry { time: Some(self.time), commands: Vec::new(), placements });
-        said.join(" ")
-    }
-
-    fn report(&mut self, worker: u32, id: &str, exit: Exit, outputs: Outputs) {
-        let number = self.state.records.singles[id].latest.as_ref().unwrap().number;
-        let attempt = Some(Attempt { sandbox_id: id.into(), number });
-        let ended =
-            vec![Ended { attempt, exit: Some(exit), outputs: Some(outputs), ..Ended::default() }];
-        self.apply(Op::Hear(Hear { worker, ended, ..Hear::default() })).unwrap();
-    }
-
-    fn finish(&mut self, worker: u32, id: &str) {
-        self.report(worker, id, Exit::with_code(0), Outputs::default());
-    }
-
-    fn is_live(&self, id: &str) -> bool {
-        self.state.records.singles.contains_key(id)
-    }
-
-    fn sweep_at(&mut self, hours: u64) {
-        self.time.uptime_us = hours * HOUR_US;
-        self.apply(Op::Sweep(Sweep { retention_us: 10 * HOUR_US })).unwrap();
-    }
-}
 
 #[test]
 fn a_warm_vm_is_best_and_then_a_cached_snapshot() {
@@ -268,7 +145,7 @@ fn an_eviction_moves_what_is_safe_to_repeat_and_cancels_the_rest() {
     fleet.submit("collected", task("a", 1));
     fleet.submit("streamed", Single { inputs: None, ..task("a", 1) });
     fleet.place();
-    fleet.apply(Op::Administer(Change { change: Some(Kind::Evict("w1".into())) })).unwrap();
+    fleet.administer(Kind::Evict("w1".into())).unwrap();
     assert_eq!(fleet.place(), "collected@1");
     assert!(fleet.state.records.singles["streamed"].latest.as_ref().unwrap().stop.is_some());
 }
@@ -315,7 +192,7 @@ fn a_tenant_past_its_storage_starts_nothing_and_is_told_why_in_the_end() {
 #[test]
 fn a_removed_nodes_token_admits_nobody() {
     let mut fleet = Fleet::new(&[1]);
-    fleet.apply(Op::Administer(Change { change: Some(Kind::RemoveNode("w1".into())) })).unwrap();
+    fleet.administer(Kind::RemoveNode("w1".into())).unwrap();
     let refusal =
         fleet.apply(Op::Join(JoinRequest { name: "w2".into(), ..JoinRequest::default() }));
     assert_eq!(refusal.unwrap_err().code(), Code::PermissionDenied);
