@@ -23,6 +23,11 @@ impl Gateway {
             })?;
         }
         if caller.scope != Scope::Admin {
+            if !query.tenant.is_empty() && query.tenant != caller.tenant {
+                return Err(Status::permission_denied(
+                    "another tenant's events take a key with the `admin` scope",
+                ));
+            }
             query.tenant.clone_from(&caller.tenant);
         }
         Ok(self.while_allowed(caller, self.scheduler.read_audit(query)))

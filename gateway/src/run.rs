@@ -68,7 +68,7 @@ struct Link {
 
 enum Relayed {
     /// All the output has been delivered.
-    Ended(RunResult, Box<Link>),
+    Ended(Box<RunResult>, Box<Link>),
     Broken(Status),
     /// The scheduler knows better than this worker now.
     Overtaken,
@@ -212,7 +212,10 @@ impl Conversation {
                 }
                 Relayed::Ended(result, link) => {
                     return self
-                        .conclude(RunResult { worker: target.worker, attempts: 1, ..result }, *link)
+                        .conclude(
+                            RunResult { worker: target.worker, attempts: 1, ..*result },
+                            *link,
+                        )
                         .await;
                 }
                 Relayed::Overtaken => {}
@@ -303,7 +306,8 @@ impl Conversation {
             ended = down => ended?,
             Err(status) = self.uplink.pump(&link.to_worker, || self.gateway.still_allowed(&self.caller)) => return Err(status),
         };
-        Ok(ended.map_or_else(|relayed| relayed, |result| Relayed::Ended(result, link.into())))
+        Ok(ended
+            .map_or_else(|relayed| relayed, |result| Relayed::Ended(result.into(), link.into())))
     }
 
     /// Sends what the caller lacks of an output that is in the committed result.
