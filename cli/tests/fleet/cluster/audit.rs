@@ -78,7 +78,7 @@ fn an_export_is_checked_with_no_fleet_and_shows_any_change() {
         exported.contains(TRUTH) && cluster.mayfly("audit --jsonl").ok().starts_with(&exported)
     );
     // A log that has been rolled back is sound in itself.
-    offline(&format!("audit verify early --head {late}")).refused("");
+    offline(&format!("audit verify early --head {late}")).refused("cut short");
 
     let mut bytes = fs::read(cluster.path("whole")).unwrap();
     fs::write(cluster.path("cut"), &bytes[..bytes.len() - 20]).unwrap();

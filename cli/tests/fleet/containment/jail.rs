@@ -30,11 +30,8 @@ fn assert_filtered(vmm: &Path) {
     assert_eq!(field(vmm, "NoNewPrivs"), "1");
     if isolation() == "firecracker" && std::env::var_os("MAYFLY_UNOFFICIAL_FIRECRACKER").is_some() {
         // Unlike `eprintln!`, this is shown for a test that passes.
-        return writeln!(
-            std::io::stderr(),
-            "WAIVED: the seccomp check, for an unofficial Firecracker"
-        )
-        .unwrap();
+        let notice = b"WAIVED: the seccomp check, for an unofficial Firecracker\n";
+        return std::io::stderr().write_all(notice).unwrap();
     }
     for thread in fs::read_dir(vmm.join("task")).unwrap() {
         // QEMU's I/O threads come and go, and KVM's own run no code of the VMM's.

@@ -65,7 +65,7 @@ pub fn column<'a>(rows: impl IntoIterator<Item = &'a Value>, field: &str) -> Vec
 
 /// The first row that has all the fields of `wanted`.
 #[track_caller]
-pub fn row<'a>(rows: &'a [Value], wanted: Value) -> &'a Value {
+pub fn row(rows: &[Value], wanted: Value) -> &Value {
     let matches = |row: &&Value| {
         wanted.as_object().unwrap().iter().all(|(field, value)| row[field] == *value)
     };
