@@ -4,13 +4,12 @@ use std::borrow::Cow;
 use std::net::Ipv4Addr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use mayfly_proto::egress::NOT_ALLOWED;
 use mayfly_proto::egress::host_name;
 use mayfly_proto::types::{Alert, Denial, Exit, Outcome, RunResult};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-/// A worker's reason for a denial that one more rule would lift.
-const NOT_ALLOWED: &str = "the policy does not allow it";
 const SHOWN_DENIALS: usize = 5;
 
 /// A batch's line may name its task with a number, which is given back digit for digit.

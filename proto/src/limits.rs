@@ -224,7 +224,7 @@ pub fn check_labels(labels: &[String]) -> Result<(), Invalid> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::types::Spec;
+    use crate::types::{Profile, Spec};
 
     fn refusal(argv: &[&str], env: &[(&str, &str)]) -> String {
         let argv = argv.iter().map(|&word| word.into()).collect();

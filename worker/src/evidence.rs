@@ -64,6 +64,8 @@ impl Locker {
             let mut archive = tar::Builder::new(
                 File::options().read(true).write(true).create_new(true).open(&draft)?,
             );
+            // Neither the jail's uid nor a mode that lets anyone write goes into it.
+            archive.mode(tar::HeaderMode::Deterministic);
             let (about, mut header) = (serde_json::to_vec_pretty(&about)?, tar::Header::new_gnu());
             header.set_size(about.len() as u64);
             header.set_mode(0o600);

@@ -21,6 +21,9 @@ use crate::limits::{
 };
 use crate::types::Egress;
 
+/// The reason in a denial that another rule would put right.
+pub const NOT_ALLOWED: &str = "the policy does not allow it";
+
 /// Spells out presets, and gives each rule its one spelling, in order.
 pub fn canonical(texts: &[String]) -> Result<Vec<String>, Invalid> {
     let too_many = || format!("there may be {MAX_RULES} rules; use `*.NAME` or a CIDR");

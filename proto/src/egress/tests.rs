@@ -157,8 +157,9 @@ proptest! {
         let both = reach(&own, &ceiling);
         for one in [&own, &ceiling].map(|list| rules(list)) {
             let is_listed = |text: String| one.covers(&text.parse().unwrap());
-            prop_assert!(!both.by_address(to(address, port)) || is_listed(format!("{}:{}", address, port)));
-            prop_assert!(!both.by_name(&name, to(address, port)) || is_listed(format!("{}:{}", name, port)));
+            let [has_address, has_name] = [address.to_string(), name.clone()].map(|host| is_listed(format!("{host}:{port}")));
+            prop_assert!(!both.by_address(to(address, port)) || has_address);
+            prop_assert!(!both.by_name(&name, to(address, port)) || has_name);
         }
     }
 

@@ -6,7 +6,7 @@ use std::net::{SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mayfly_proto::egress::Destination;
+use mayfly_proto::egress::{Destination, NOT_ALLOWED};
 use mayfly_proto::fleet::Policy;
 use mayfly_proto::types::sighting::Kind;
 use mayfly_proto::types::{Sighting, Tripwire};
@@ -29,7 +29,6 @@ use super::wire::{Overture, Syn, Wire};
 use crate::link::Schedulers;
 use crate::witness::Witness;
 
-pub const NOT_ALLOWED: &str = "the policy does not allow it";
 pub const NOT_GRANTED: &str = "the tenant's egress grant no longer covers it";
 pub const CLOSED: &str = "it leads to a private, link-local or fleet address";
 

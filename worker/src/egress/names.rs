@@ -6,11 +6,11 @@ use std::net::Ipv4Addr;
 use hickory_resolver::proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_resolver::proto::rr::{RData, Record, RecordType};
 use ipnet::Ipv4Net;
-use mayfly_proto::egress::host_name;
+use mayfly_proto::egress::{NOT_ALLOWED, host_name};
 use mayfly_proto::types::sighting::Kind;
 use mayfly_proto::types::{Sighting, Tripwire};
 
-use super::gate::{CLOSED, Gate, NOT_ALLOWED, NOT_GRANTED};
+use super::gate::{CLOSED, Gate, NOT_GRANTED};
 
 /// With the longest name, this many still fit in a packet of 512 bytes.
 const MAX_ANSWERS: usize = 12;
