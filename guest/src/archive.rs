@@ -1,26 +1,98 @@
 //! Files in and out, as tar archives on a launcher's stdin and stdout.
 
-use std::fs::{self, File, Metadata};
-use std::io::{self, BufWriter, Read, Write};
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mayfly_proto::TASK_DIR;
 use mayfly_proto::flow::MAX_CHUNK;
-use tar::{Archive, Builder, Header};
+use tar::{Archive, Builder, Entry, EntryType, Header};
 
-pub fn unpack() -> Result<()> {
-    Ok(Archive::new(io::stdin().lock()).unpack("/")?)
+const BLOCK: u64 = 512;
+/// `tar` would write 8 KiB at a time.
+const WRITE_BYTES: usize = 256 << 10;
+
+pub fn unpack(work: &Path) -> Result<()> {
+    let mut archive = Archive::new(io::stdin().lock());
+    let (mut folders, mut buffer) = (Vec::new(), vec![0; WRITE_BYTES]);
+    let failed = |path: &Path| format!("can't write {}", path.display());
+    for entry in archive.entries()? {
+        let mut entry = entry?;
+        let Some(path) = place_of(&entry.path()?, work) else { continue };
+        if entry.header().entry_type().is_dir() {
+            folders.push((path, entry));
+        } else {
+            put(&mut entry, &path, work, &mut buffer).with_context(|| failed(&path))?;
+        }
+    }
+    // Last, and the deepest first, since a folder's mode may keep its own contents out.
+    folders.sort_by(|(first, _), (second, _)| second.cmp(first));
+    for (path, mut entry) in folders {
+        if !(path.is_symlink() && path.is_dir()) {
+            put(&mut entry, &path, work, &mut buffer).with_context(|| failed(&path))?;
+        }
+    }
+    Ok(())
+}
+
+/// Callers name what is relative from `task`, whichever folder that stands for.
+fn place_of(name: &Path, work: &Path) -> Option<PathBuf> {
+    if name.components().any(|step| step == Component::ParentDir) {
+        return None;
+    }
+    let path = Path::new("/").join(name);
+    path.parent()?;
+    let in_work = path.strip_prefix(TASK_DIR).map(|rest| work.join(rest));
+    Some(in_work.as_ref().unwrap_or(&path).components().collect())
+}
+
+fn put(entry: &mut Entry<impl Read>, path: &Path, work: &Path, buffer: &mut [u8]) -> Result<()> {
+    if let Some(parent) = path.parent().filter(|parent| !parent.is_dir()) {
+        fs::create_dir_all(parent)?;
+    }
+    match entry.header().entry_type() {
+        EntryType::Link => {
+            let original = entry.link_name()?.and_then(|name| place_of(&name, work));
+            fs::hard_link(original.context("it is a link to nothing")?, path)?;
+        }
+        EntryType::Regular if entry.size() > MAX_CHUNK as u64 => put_large(entry, path, buffer)?,
+        _ => drop(entry.unpack(path)?),
+    }
+    Ok(())
+}
+
+fn put_large(entry: &mut Entry<impl Read>, path: &Path, buffer: &mut [u8]) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+        _ => {}
+    }
+    let mut file = File::create_new(path)?;
+    let mut left = entry.size();
+    while left > 0 {
+        let count = buffer.len().min(left.try_into().unwrap_or(usize::MAX));
+        entry.read_exact(&mut buffer[..count])?;
+        file.write_all(&buffer[..count])?;
+        left -= count as u64;
+    }
+    let modified = entry.header().mtime().map(Duration::from_secs);
+    if let Some(time) = modified.ok().and_then(|since| UNIX_EPOCH.checked_add(since)) {
+        file.set_modified(time)?;
+    }
+    let mode = entry.header().mode();
+    mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode & 0o777)))
 }
 
 /// Prints on stderr the index of each output that it could not read whole.
-pub fn pack(outputs: &[String]) -> Result<()> {
+pub fn pack(outputs: &[String], work: &Path) -> Result<()> {
     // Not `Stdout`, which would flush at every newline.
     let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let mut archive = Builder::new(BufWriter::with_capacity(MAX_CHUNK, stdout));
     for (index, output) in outputs.iter().enumerate() {
-        let path = Path::new(TASK_DIR).join(output);
+        let path = work.join(output);
         let name = index.to_string();
         // A link that is asked for by name is followed. Links inside a folder are kept as links.
         let added =
@@ -38,7 +110,7 @@ pub fn missing_outputs(stderr: &str) -> Vec<u32> {
 }
 
 fn add(
-    archive: &mut Builder<impl Write>,
+    archive: &mut Builder<BufWriter<File>>,
     path: &Path,
     name: &Path,
     meta: &Metadata,
@@ -46,9 +118,9 @@ fn add(
     let mut header = Header::new_gnu();
     header.set_metadata(meta);
     if meta.is_file() {
-        // A background process may still be writing, and the size is already in the header.
-        let contents = File::open(path)?.chain(io::repeat(0)).take(meta.len());
-        archive.append_data(&mut header, name, contents)
+        let file = File::open(path)?;
+        archive.append_data(&mut header, name, io::empty())?;
+        send(&file, meta.len(), archive.get_mut())
     } else if meta.is_symlink() {
         archive.append_link(&mut header, name, fs::read_link(path)?)
     } else if meta.is_dir() {
@@ -65,5 +137,42 @@ fn add(
     } else {
         // Sockets, pipes and devices have no contents to bring back.
         Ok(())
+    }
+}
+
+/// Writes exactly `size` bytes and their padding, though a background process may change the file.
+fn send(file: &File, size: u64, out: &mut BufWriter<File>) -> io::Result<()> {
+    let mut left = size;
+    if size > MAX_CHUNK as u64 {
+        out.flush()?;
+        // The pipe is lent the file's pages, with no copy.
+        while let Ok(count @ 1..) =
+            rustix::fs::sendfile(out.get_ref(), file, None, left.try_into().unwrap_or(usize::MAX))
+        {
+            left -= count as u64;
+        }
+    }
+    let mut rest = file.take(left);
+    let copied = io::copy(&mut rest, out);
+    io::copy(&mut io::repeat(0).take(rest.limit() + size.next_multiple_of(BLOCK) - size), out)?;
+    copied.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_below_task_lead_to_the_work_folder() {
+        let place = |name: &str| place_of(name.as_ref(), "/srv/app".as_ref());
+        for (name, path) in [
+            ("task/a/b", "/srv/app/a/b"),
+            ("./task/", "/srv/app"),
+            ("tasks/a", "/tasks/a"),
+            ("/tmp/task", "/tmp/task"),
+        ] {
+            assert_eq!(place(name).unwrap().as_os_str(), path);
+        }
+        assert_eq!([place("task/../a"), place(".")], [None, None]);
     }
 }

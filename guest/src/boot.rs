@@ -1,21 +1,33 @@
 //! From the initramfs to a machine with the template as its root. Runs once, before the snapshot.
 
 use std::ffi::CStr;
-use std::fs::{self, File};
-use std::os::unix::fs::{chroot, symlink};
+use std::fs::{self, File, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{PermissionsExt, chroot, symlink};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mayfly_proto::wire::{GATEWAY, GUEST, LOOPBACK, Routing};
-use rustix::mount::{MountFlags, mount_move};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount_bind, mount_move, unmount,
+};
 use rustix::process::{Resource, Rlimit};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-use crate::cgroup;
+use crate::{cgroup, layout};
 
+/// Holds the `disk` and `template` mounts. An empty filesystem lies over it, or else whatever walks
+/// the whole tree would meet each file twice.
+pub const PRIVATE: &str = "/dev/.mayfly";
 const OPEN_FILES: u64 = 65_536;
 
-const SETTINGS: [(&str, &str); 7] = [
+/// Free runs of 64 KiB go back to the host. The kernel's own choice, 2 MiB, misses most of what a
+/// busy guest frees.
+const REPORTING_ORDER: (&str, &str) =
+    ("/sys/module/page_reporting/parameters/page_reporting_order", "4");
+
+const SETTINGS: [(&str, &str); 8] = [
     // A huge allocation then ends as `oom`, like a gradual one, and not as an error in the task.
     ("sys/vm/overcommit_memory", "1"),
     ("sys/kernel/dmesg_restrict", "1"),
@@ -24,14 +36,18 @@ const SETTINGS: [(&str, &str); 7] = [
     ("sys/kernel/printk", "1"),
     ("sys/fs/protected_symlinks", "1"),
     ("sys/fs/protected_hardlinks", "1"),
+    // As in a container, where images expect it.
+    ("sys/net/ipv4/ip_unprivileged_port_start", "0"),
     ("self/oom_score_adj", "-1000"),
 ];
 
-pub fn boot() -> Result<()> {
+pub fn boot() -> Result<Disk> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
     load_modules()?;
-    enter_root()?;
+    let disk = enter_root()?;
     mount_kernel_filesystems()?;
+    layout::repair().context("make room in the image for /etc, /run and /tmp")?;
+    fs::write(REPORTING_ORDER.0, REPORTING_ORDER.1).context("have free pages reported")?;
     for (name, value) in SETTINGS {
         fs::write(Path::new("/proc").join(name), value).with_context(|| format!("set {name}"))?;
     }
@@ -40,7 +56,36 @@ pub fn boot() -> Result<()> {
     let open_files = Rlimit { current: Some(OPEN_FILES), maximum: Some(OPEN_FILES) };
     rustix::process::setrlimit(Resource::Nofile, open_files)?;
     join_network().context("join the network")?;
-    cgroup::set_up()
+    cgroup::set_up()?;
+    Ok(disk)
+}
+
+/// The VM's own filesystem, which holds the root's changes.
+pub struct Disk(File);
+
+impl Disk {
+    /// Lays a folder of the disk itself over `target`.
+    pub fn lend(&self, name: &str, target: &str) -> Result<()> {
+        let source = format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd());
+        fs::create_dir_all(&source)?;
+        fs::create_dir_all(target)?;
+        Ok(mount_bind(source, target)?)
+    }
+
+    pub async fn flush(&self) -> Result<()> {
+        let disk = self.0.try_clone()?;
+        // Not every filesystem: one that a frozen process serves would never answer.
+        Ok(tokio::task::spawn_blocking(|| rustix::fs::syncfs(disk)).await??)
+    }
+}
+
+/// Lets this process alone see what is below [`PRIVATE`].
+pub fn uncover() -> Result<()> {
+    // SAFETY: this affects neither descriptors nor memory.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
+    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+    rustix::mount::mount_change("/", private)?;
+    unmount(PRIVATE, UnmountFlags::DETACH).context("reach the VM's disk")
 }
 
 fn load_modules() -> Result<()> {
@@ -58,19 +103,31 @@ fn load_modules() -> Result<()> {
 }
 
 /// Lays the private disk over the shared template, and makes that the root.
-fn enter_root() -> Result<()> {
+fn enter_root() -> Result<Disk> {
     let quiet = MountFlags::NOATIME;
-    mount(wait_for("/dev/vda")?, "/template", "erofs", quiet | MountFlags::RDONLY, c"")?;
-    mount(wait_for("/dev/vdb")?, "/disk", "ext4", quiet, c"noinit_itable")?;
-    fs::create_dir_all("/disk/files")?;
-    fs::create_dir_all("/disk/work")?;
-    let layers = c"lowerdir=/template,upperdir=/disk/files,workdir=/disk/work,redirect_dir=on";
+    let [template, disk, proc] = ["template", "disk", "proc"].map(|it| format!("{PRIVATE}/{it}"));
+    mount(wait_for("/dev/vda")?, &template, "erofs", quiet | MountFlags::RDONLY, c"")?;
+    mount(wait_for("/dev/vdb")?, &disk, "ext4", quiet, c"noinit_itable")?;
+    // A user namespace may mount /proc only while one is whole, and a copy covers its boot id.
+    mount("proc", &proc, "proc", MountFlags::empty(), c"")?;
+    fs::set_permissions(PRIVATE, Permissions::from_mode(0o700))?;
+    std::env::set_current_dir(PRIVATE)?;
+    fs::create_dir_all("disk/files")?;
+    fs::create_dir_all("disk/work")?;
+    let layers = c"lowerdir=template,upperdir=disk/files,workdir=disk/work,redirect_dir=on";
     mount("overlay", "/new-root", "overlay", quiet, layers)?;
+    let disk = Disk(File::open(disk)?);
+    mount("tmpfs", PRIVATE, "tmpfs", MountFlags::NOEXEC, c"mode=700,size=64k")?;
     std::env::set_current_dir("/new-root")?;
+    for mount_point in ["dev", "proc", "sys"] {
+        layout::clear_unless(mount_point, fs::Metadata::is_dir)?;
+        fs::create_dir_all(mount_point)?;
+    }
     mount_move("/dev", "dev")?;
     mount_move(".", "/")?;
     chroot(".")?;
-    Ok(std::env::set_current_dir("/")?)
+    std::env::set_current_dir("/")?;
+    Ok(disk)
 }
 
 fn mount_kernel_filesystems() -> Result<()> {
@@ -78,9 +135,9 @@ fn mount_kernel_filesystems() -> Result<()> {
     let inert = data | MountFlags::NOEXEC;
     mount("proc", "/proc", "proc", inert, c"")?;
     mount("sysfs", "/sys", "sysfs", inert, c"")?;
-    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", inert, c"favordynmods")?;
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
     mount("tmpfs", "/dev/shm", "tmpfs", data, c"mode=1777")?;
+    mount("mqueue", "/dev/mqueue", "mqueue", inert, c"")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (fd, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
         symlink(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
@@ -112,6 +169,5 @@ fn join_network() -> Result<()> {
     routing.raise(link, None)?;
     routing.assign(link, GUEST)?;
     routing.route_all_to_gateway()?;
-    let _may_be_a_link = fs::remove_file("/etc/resolv.conf");
     Ok(fs::write("/etc/resolv.conf", format!("nameserver {GATEWAY}\n"))?)
 }

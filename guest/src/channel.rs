@@ -1,7 +1,9 @@
 //! Connections from the worker: vsock under Firecracker, and a virtio serial port under QEMU.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -86,12 +88,29 @@ impl AsyncRead for SerialPort {
             if guard.ready().is_read_closed() {
                 return Poll::Ready(Ok(()));
             }
-            let space = buffer.initialize_unfilled_to(buffer.remaining().min(4096));
-            if let Ok(read) = guard.try_io(|port| port.get_ref().read(space)) {
-                return Poll::Ready(read.map(|count| buffer.advance(count)));
+            // SAFETY: no byte of it is made uninitialized.
+            let space = unsafe { buffer.unfilled_mut() };
+            if let Ok(read) = guard.try_io(|port| read_pages(port.get_ref(), space)) {
+                let count = read?;
+                // SAFETY: the kernel has just filled that many.
+                unsafe { buffer.assume_init(count) };
+                buffer.advance(count);
+                return Poll::Ready(Ok(()));
             }
         }
     }
+}
+
+/// The driver gives at most a page for each part of a read, and the kernel stops at a short part.
+fn read_pages(port: &File, space: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+    let mut pages = space.chunks_mut(4096);
+    let parts: [_; 32] = std::array::from_fn(|_| {
+        let page = pages.next().unwrap_or_default();
+        libc::iovec { iov_base: page.as_mut_ptr().cast(), iov_len: page.len() }
+    });
+    // SAFETY: there are that many parts, and each lies in `space` or is empty.
+    let count = unsafe { libc::readv(port.as_raw_fd(), parts.as_ptr(), 32) };
+    count.try_into().map_err(|_| io::Error::last_os_error())
 }
 
 impl AsyncWrite for SerialPort {

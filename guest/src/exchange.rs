@@ -1,16 +1,20 @@
 //! What a command and the worker have to tell each other. It outlives any one connection.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use mayfly_proto::flow::{Gap, INPUTS, OUTPUTS, Outbox, PerStream};
+use mayfly_proto::flow::{Gap, INPUTS, OUTPUTS, Outbox, PerStream, WINDOW};
 use mayfly_proto::guest::GuestFrame;
 use mayfly_proto::saturate;
-use mayfly_proto::types::{Ack, Chunk, Exit, Stream};
+use mayfly_proto::types::{Ack, Chunk, Exit, Nudge, Stream};
 
-/// Input is acknowledged in steps, or when it runs dry, to save messages.
-const ACK_STEP: u64 = 128 << 10;
+use crate::freezer;
+
+/// Input is acknowledged in steps, to save messages. So is stdin that has run dry.
+const ACK_STEP: u64 = WINDOW / 4;
+/// They wait only until the process has started.
+const MAX_NUDGES: usize = 64;
 
 #[derive(Default)]
 pub struct Inbox {
@@ -46,9 +50,9 @@ impl Inbox {
         self.queue.pop_front_if(|front| front.is_empty());
     }
 
-    fn ack_is_due(&self) -> bool {
+    fn ack_is_due(&self, stream: Stream) -> bool {
         let unacked = self.consumed - self.acked;
-        unacked >= ACK_STEP || (unacked > 0 && self.is_starved())
+        unacked >= ACK_STEP || (unacked > 0 && stream == Stream::Stdin && self.is_starved())
     }
 }
 
@@ -58,7 +62,9 @@ pub struct Exchange {
     pub outputs: PerStream<Outbox>,
     pub truncated: bool,
     pub cancelled: bool,
-    pub started: Option<Instant>,
+    pub nudges: Vec<Nudge>,
+    /// By [`freezer::uptime`].
+    pub started: Option<Duration>,
     /// The start is worth a message of its own. Until then it rides with other news.
     pub announce_start: bool,
     pub packing: bool,
@@ -67,6 +73,7 @@ pub struct Exchange {
     pub connection: u64,
     pub connected: bool,
     pub unattended: bool,
+    abandoned: bool,
     told: Told,
 }
 
@@ -92,8 +99,21 @@ impl Exchange {
         }
     }
 
+    /// Nobody will ever listen again. The command runs on, with no time limit and its output dropped.
+    pub fn abandon(&mut self) {
+        self.abandoned = true;
+        self.outputs = PerStream::default();
+    }
+
+    pub fn nudge(&mut self, nudge: Nudge) {
+        if self.nudges.len() < MAX_NUDGES {
+            self.nudges.push(nudge);
+        }
+    }
+
     /// Keeps what fits under `limit`, and drops the rest.
     pub fn write(&mut self, stream: Stream, data: &[u8], limit: u64) {
+        let limit = if self.abandoned { 0 } else { limit };
         let room = limit.saturating_sub(self.outputs[stream].pushed());
         let kept = data.len().min(room.try_into().unwrap_or(usize::MAX));
         self.truncated |= kept < data.len();
@@ -104,7 +124,8 @@ impl Exchange {
     pub fn is_held_up(&self, reads_stdin: bool) -> bool {
         let output_full = OUTPUTS.iter().any(|&stream| !self.outputs[stream].has_room());
         let starved = reads_stdin && self.inputs[Stream::Stdin].is_starved();
-        if self.connected { self.unattended && starved } else { output_full || starved }
+        self.abandoned
+            || if self.connected { self.unattended && starved } else { output_full || starved }
     }
 
     fn has_output(&self) -> bool {
@@ -113,7 +134,7 @@ impl Exchange {
 
     pub fn has_news(&self) -> bool {
         self.has_output()
-            || INPUTS.iter().any(|&stream| self.inputs[stream].ack_is_due())
+            || INPUTS.iter().any(|&stream| self.inputs[stream].ack_is_due(stream))
             || (self.announce_start && !self.told.start)
             || (self.packing && !self.told.packing)
             || (self.exit.is_some() && !self.told.exit)
@@ -123,7 +144,7 @@ impl Exchange {
         let mut frame = GuestFrame { packing: self.packing, ..GuestFrame::default() };
         self.told.packing = self.packing;
         if let Some(started) = self.started.filter(|_| !self.told.start) {
-            frame.running_us = Some(saturate(started.elapsed().as_micros()));
+            frame.running_us = Some(saturate((freezer::uptime() - started).as_micros()));
             self.told.start = true;
         }
         for stream in INPUTS {
@@ -147,6 +168,17 @@ impl Exchange {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_abandoned_command_neither_blocks_on_output_nor_runs_out_of_time() {
+        let mut exchange = Exchange::default();
+        let flood = vec![0; WINDOW.try_into().unwrap()];
+        exchange.write(Stream::Stdout, &flood, u64::MAX);
+        assert!(!exchange.outputs[Stream::Stdout].has_room());
+        exchange.abandon();
+        exchange.write(Stream::Stdout, &flood, u64::MAX);
+        assert!(exchange.outputs[Stream::Stdout].has_room() && exchange.is_held_up(false));
+    }
 
     #[test]
     fn a_new_connection_gets_the_rest_of_the_output_and_the_exit_again() {

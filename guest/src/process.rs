@@ -7,7 +7,6 @@ use std::os::unix::process::CommandExt;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use mayfly_proto::types::Profile;
 use parking_lot::Mutex;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{WaitOptions, WaitStatus};
@@ -17,9 +16,11 @@ use tokio::sync::oneshot;
 
 use crate::cgroup::Cgroup;
 use crate::launcher;
+use crate::layout::Setting;
 
 /// A launcher that waits for its job.
 pub struct Process {
+    pub pid: i32,
     pub job: pipe::Sender,
     pub stdin: pipe::Sender,
     pub stdout: pipe::Receiver,
@@ -30,7 +31,7 @@ pub struct Process {
 
 #[derive(Default)]
 pub struct Children {
-    pub profile: OnceLock<Profile>,
+    pub setting: OnceLock<Setting>,
     waiting: Mutex<HashMap<u32, oneshot::Sender<WaitStatus>>>,
     spare: Mutex<Option<Process>>,
 }
@@ -70,8 +71,17 @@ impl Children {
         Ok(())
     }
 
+    /// It ends by itself when its pipe closes.
+    pub fn drop_spare(&self) {
+        self.spare.lock().take();
+    }
+
+    pub fn has_spare(&self) -> bool {
+        self.spare.lock().as_ref().is_some_and(|spare| spare.exit.is_empty())
+    }
+
     fn spawn(&self) -> Result<Process> {
-        let profile = self.profile.get().context("the VM has not been prepared")?;
+        let setting = self.setting.get().context("the VM has not been prepared")?;
         let cgroup = Cgroup::create()?;
         let (job_end, job) = io::pipe()?;
         let (stdin_end, stdin) = io::pipe()?;
@@ -83,7 +93,8 @@ impl Children {
             .arg0(launcher::NAME)
             .arg(job_end.as_raw_fd().to_string())
             .arg(cgroup.members_file())
-            .arg(profile.name())
+            .args([setting.profile.name(), &setting.user])
+            .arg(&setting.work)
             .env_clear()
             .stdin(stdin_end)
             .stdout(stdout_end)
@@ -92,6 +103,7 @@ impl Children {
         let (waiter, exit) = oneshot::channel();
         self.waiting.lock().insert(child.id(), waiter);
         Ok(Process {
+            pid: child.id().cast_signed(),
             job: pipe::Sender::from_owned_fd(job.into())?,
             stdin: pipe::Sender::from_owned_fd(stdin.into())?,
             stdout: pipe::Receiver::from_owned_fd(stdout.into())?,

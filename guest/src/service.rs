@@ -6,61 +6,84 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::stream::{self, BoxStream};
-use mayfly_proto::flow::WINDOW;
 use mayfly_proto::guest::agent_server::{Agent, AgentServer};
 use mayfly_proto::guest::host_frame::Frame;
 use mayfly_proto::guest::{GuestFrame, HostFrame, Identity, Start};
-use mayfly_proto::types::{Alert, Empty, Profile};
+use mayfly_proto::types::{Alert, Empty, Metrics, TunnelFrame};
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::boot::Disk;
 use crate::command::Run;
 use crate::exchange::Exchange;
+use crate::identity::Names;
+use crate::layout::Setting;
+use crate::metrics::Meter;
 use crate::process::Children;
+use crate::root::Root;
 use crate::tripwires::{self, Tripwires};
 use crate::trust::Trust;
-use crate::{channel, identity, strict};
+use crate::tunnel::Tunnels;
+use crate::{channel, freezer, identity};
 
 type Shared = watch::Sender<Exchange>;
 
 /// Long enough for a result to leave before the next launcher is started.
 const SPARE_DELAY: Duration = Duration::from_millis(1);
+/// What a stalled tunnel holds of the agent's memory. A command's stream is always read at once.
+pub const STREAM_WINDOW: u32 = 256 << 10;
+/// More than all tunnels can hold together, so that those that stall hold up nothing else.
+const CONNECTION_WINDOW: u32 = 1 << 30;
 
-pub async fn serve() -> anyhow::Result<()> {
-    let service = Service {
+pub async fn serve(disk: Disk) -> anyhow::Result<()> {
+    let service = Service(Arc::new(Machine {
         children: Children::start()?,
-        commands: Arc::default(),
+        commands: Mutex::default(),
         tripwires: Tripwires::watch(tripwires::set().context("set the tripwires")?)?,
-        trust: Trust::new()?.into(),
-    };
-    // Both input streams fit at once, so input never holds up a cancel.
-    let window = u32::try_from(4 * WINDOW)?;
+        root: Root::new()?,
+        disk,
+        names: Mutex::default(),
+        meter: Mutex::default(),
+        trust: Trust::default(),
+        tunnels: Tunnels::new(),
+    }));
     tonic::transport::Server::builder()
-        .initial_stream_window_size(window)
-        .initial_connection_window_size(window)
-        .max_frame_size(window)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(STREAM_WINDOW)
         .serve_with_incoming(AgentServer::new(service), channel::connections()?)
         .await?;
     Ok(())
 }
 
-#[derive(Clone)]
-struct Service {
+struct Service(Arc<Machine>);
+
+struct Machine {
     children: Arc<Children>,
-    commands: Arc<Mutex<HashMap<String, Shared>>>,
+    commands: Mutex<HashMap<String, Shared>>,
     tripwires: Arc<Tripwires>,
-    trust: Arc<Trust>,
+    root: Root,
+    disk: Disk,
+    names: Mutex<Names>,
+    meter: Mutex<Meter>,
+    trust: Trust,
+    tunnels: Tunnels,
+}
+
+fn answer<T>(outcome: anyhow::Result<T>) -> Result<Response<T>, Status> {
+    outcome.map(Response::new).map_err(|error| Status::internal(format!("{error:#}")))
 }
 
 #[tonic::async_trait]
 impl Agent for Service {
     type RunStream = BoxStream<'static, Result<GuestFrame, Status>>;
     type WatchStream = BoxStream<'static, Result<Alert, Status>>;
+    type TunnelStream = BoxStream<'static, Result<TunnelFrame, Status>>;
 
     async fn watch(&self, _: Request<Empty>) -> Result<Response<Self::WatchStream>, Status> {
         let alerts = stream::unfold(
-            (self.tripwires.tripped.subscribe(), 0),
+            (self.0.tripwires.tripped.subscribe(), 0),
             |(mut tripped, told)| async move {
                 let alert =
                     tripped.wait_for(|tripped| tripped.len() > told).await.ok()?[told].0.clone();
@@ -70,15 +93,23 @@ impl Agent for Service {
         Ok(Response::new(Box::pin(alerts)))
     }
 
-    async fn settle(&self, _: Request<Empty>) -> Result<Response<Empty>, Status> {
-        rustix::fs::sync();
-        Ok(Response::new(Empty {}))
+    async fn freeze(&self, _: Request<Empty>) -> Result<Response<Empty>, Status> {
+        answer(self.0.freeze().await.map(|()| Empty {}))
     }
 
     async fn prepare(&self, request: Request<Identity>) -> Result<Response<Empty>, Status> {
-        let prepared = self.become_clone(request.get_ref());
-        prepared.map_err(|error| Status::internal(format!("{error:#}")))?;
-        Ok(Response::new(Empty {}))
+        answer(self.0.prepare(request.into_inner()).map(|()| Empty {}))
+    }
+
+    async fn measure(&self, _: Request<Empty>) -> Result<Response<Metrics>, Status> {
+        answer(self.0.meter.lock().measure(self.0.children.has_spare()))
+    }
+
+    async fn tunnel(
+        &self,
+        request: Request<Streaming<TunnelFrame>>,
+    ) -> Result<Response<Self::TunnelStream>, Status> {
+        self.0.tunnels.open(request.into_inner()).map(Response::new)
     }
 
     /// Answers before the first frame, so that the worker can open a stream ahead of need.
@@ -87,7 +118,7 @@ impl Agent for Service {
         request: Request<Streaming<HostFrame>>,
     ) -> Result<Response<Self::RunStream>, Status> {
         let (opened, opening) = oneshot::channel();
-        tokio::spawn(self.clone().listen(request.into_inner(), opened));
+        tokio::spawn(Arc::clone(&self.0).listen(request.into_inner(), opened));
         let news = futures_util::StreamExt::flat_map(stream::once(opening), |opened| {
             stream::unfold(opened.ok(), |opened| async {
                 let (exchange, connection) = opened?;
@@ -99,18 +130,36 @@ impl Agent for Service {
     }
 }
 
-impl Service {
-    fn become_clone(&self, identity: &Identity) -> anyhow::Result<()> {
-        self.children.profile.set(identity.profile()).ok().context("already prepared")?;
-        identity::assume(identity)?;
-        if identity.profile() == Profile::Strict {
-            strict::seal_root()?;
+impl Machine {
+    async fn freeze(&self) -> anyhow::Result<()> {
+        freezer::freeze().await?;
+        self.disk.flush().await.context("flush the disk")?;
+        self.meter.lock().note_snapshot()
+    }
+
+    fn prepare(&self, identity: Identity) -> anyhow::Result<()> {
+        identity::reseed(&identity.entropy)?;
+        identity::set_clock(identity.unix_ns)?;
+        if self.children.setting.get().is_none() {
+            let (profile, image) = (identity.profile(), identity.image.unwrap_or_default());
+            let setting = Setting::arrange(profile, image, &self.disk)?;
+            self.children.setting.get_or_init(|| setting);
         }
-        self.children.keep_spare()
+        if !identity.hostname.is_empty() {
+            self.names.lock().assume(&identity.hostname, &self.root)?;
+            self.meter.lock().start_over();
+            self.tripwires.forget();
+            // Every other copy knows its addresses.
+            self.children.drop_spare();
+        }
+        freezer::thaw()?;
+        // If this fails, the next command tries again and reports why.
+        let _ = self.children.keep_spare();
+        Ok(())
     }
 
     async fn listen(
-        self,
+        self: Arc<Self>,
         mut frames: Streaming<HostFrame>,
         opened: oneshot::Sender<(Shared, u64)>,
     ) {
@@ -131,35 +180,44 @@ impl Service {
                 Frame::Input(chunk) => drop(exchange.inputs[chunk.stream()].accept(&chunk)),
                 Frame::OutputAck(ack) => exchange.outputs[ack.stream()].ack(ack.offset),
                 Frame::Cancel(_) => exchange.cancelled = true,
-                Frame::Release(_) => drop(self.commands.lock().remove(&id)),
+                Frame::Release(_) => self.forget(&id, exchange),
+                Frame::Nudge(nudge) => exchange.nudge(nudge),
                 Frame::Unattended(unattended) => exchange.unattended = unattended,
                 Frame::Start(_) => {}
             });
         }
-        exchange.send_modify(|exchange| exchange.connected &= exchange.connection != connection);
+        exchange.send_modify(|exchange| {
+            exchange.connected &= exchange.connection != connection;
+            // The worker never comes back to a command of its own, such as a template's start.
+            if id.starts_with('_') && !exchange.connected {
+                self.forget(&id, exchange);
+            }
+        });
     }
 
-    fn start(&self, start: Start) -> Shared {
+    fn forget(&self, id: &str, exchange: &mut Exchange) {
+        self.commands.lock().remove(id);
+        exchange.abandon();
+    }
+
+    fn start(self: &Arc<Self>, start: Start) -> Shared {
         let exchange = Shared::default();
-        let (shared, Self { children, tripwires, trust, .. }) = (exchange.clone(), self.clone());
+        let (shared, machine) = (exchange.clone(), Arc::clone(self));
         tokio::spawn(async move {
+            let Self { children, tripwires, trust, root, .. } = &*machine;
             // A command can still run on a clock that could not be set.
             let _ = identity::correct_clock(start.unix_ns);
             let Start { command, max_files_out, last, authority, .. } = start;
             let mut command = command.unwrap_or_default();
             if !authority.is_empty() {
-                trust.extend_to(&authority, &mut command);
+                trust.extend_to(authority, root, &mut command);
             }
-            Run {
-                command,
-                max_files_out,
-                last,
-                exchange: &shared,
-                children: &children,
-                tripwires: &tripwires,
+            for (name, value) in children.setting.get().into_iter().flat_map(|it| &it.env) {
+                command.env.entry(name.clone()).or_insert_with(|| value.clone());
             }
-            .finish()
-            .await;
+            Run { command, max_files_out, last, exchange: &shared, children, tripwires }
+                .finish()
+                .await;
             if !last {
                 tokio::time::sleep(SPARE_DELAY).await;
                 // If this fails, the next command tries again and reports why.

@@ -1,20 +1,15 @@
 //! The `strict` profile: a read-only root, a seccomp filter, and an ordinary user.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use mayfly_proto::TASK_DIR;
 use rustix::mount::{MountFlags, mount_bind, mount_remount};
-use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
 };
-
-pub const USER: &str = "user";
-pub const HOME: &str = "/home/user";
-pub const USER_ID: u32 = 1000;
 
 /// Ways into the kernel that ordinary programs do without, and that exploits rely on.
 const REFUSED: [(i64, &str); 23] = [
@@ -49,24 +44,21 @@ const ABSENT: [i64; 2] = [libc::SYS_clone3, libc::SYS_io_uring_setup];
 
 const SOCKET_FAMILIES: [i32; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
 
-/// Makes the root read-only for the whole VM.
-pub fn seal_root() -> Result<()> {
-    for writable in [TASK_DIR, "/tmp", HOME] {
-        mount_bind(writable, writable).with_context(|| format!("keep {writable} writable"))?;
+/// Makes the root read-only for the whole VM, apart from some folders.
+pub fn seal_root(writable: &[PathBuf]) -> Result<()> {
+    for folder in writable {
+        mount_bind(folder, folder).with_context(|| format!("keep {folder:?} writable"))?;
     }
     let sealed = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NOATIME;
     mount_remount("/", MountFlags::BIND | sealed, "").context("make the root read-only")
 }
 
-/// Everything but the change of user, which comes last so that the user's other processes can't
-/// signal a launcher that is still waiting.
+/// Everything but the change of user. Leaving uid 0 then empties the capability sets.
 pub fn confine() -> Result<()> {
     for capability in CapabilitySet::all().iter_names().map(|(_, capability)| capability) {
         thread::remove_capability_from_bounding_set(capability)?;
     }
     thread::set_no_new_privs(true)?;
-    thread::set_thread_groups(&[])?;
-    thread::set_thread_gid(Gid::from_raw(USER_ID))?;
 
     let first_argument = |comparison, value: i32| {
         SeccompCondition::new(0, SeccompCmpArgLen::Dword, comparison, value.cast_unsigned().into())
@@ -82,11 +74,6 @@ pub fn confine() -> Result<()> {
     // Logging is what sets off the tripwire.
     fail_with(libc::EPERM, refused, libc::SECCOMP_FILTER_FLAG_LOG)?;
     fail_with(libc::ENOSYS, always(&ABSENT), 0)
-}
-
-/// Leaving uid 0 also empties the capability sets.
-pub fn become_user() -> Result<()> {
-    Ok(thread::set_thread_uid(Uid::from_raw(USER_ID))?)
 }
 
 /// Of a call that the filter may refuse.

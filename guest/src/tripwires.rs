@@ -18,7 +18,7 @@ use rustix::mount::{MountFlags, UnmountFlags};
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 
-use crate::strict;
+use crate::{launcher, strict};
 
 const TRACING: &str = "/sys/kernel/tracing";
 const MAX_DETAIL_CHARS: usize = 200;
@@ -45,6 +45,9 @@ const PATHS: [(&str, Tripwire); 19] = [
     ("/sys/kernel/btf/vmlinux", KernelInternals),
     ("/dev/mem", KernelInternals),
 ];
+
+/// A guest that has one of these has reason to look for its socket.
+const RUNTIMES: [&str; 4] = ["dockerd", "containerd", "podman", "crio"];
 
 /// Even root has no everyday use for these. In `strict`, the seccomp filter's refusals count too.
 const SYSCALLS: [&str; 8] = [
@@ -147,9 +150,18 @@ impl Tripwires {
         count > 0
     }
 
-    pub fn since(&self, began: Instant) -> Vec<Alert> {
+    fn catch_up(&self) {
         // A background process may never stop.
         (0..64).take_while(|_| self.read_hits()).count();
+    }
+
+    pub fn forget(&self) {
+        self.catch_up();
+        self.tripped.send_modify(Vec::clear);
+    }
+
+    pub fn since(&self, began: Instant) -> Vec<Alert> {
+        self.catch_up();
         self.tripped
             .borrow()
             .iter()
@@ -184,8 +196,14 @@ fn tripwire_at(path: &str) -> Option<Tripwire> {
     let is_innocent = match path.strip_prefix("/proc/1/root/") {
         // How package scripts find out whether they are in a chroot.
         Some(rest) => matches!(rest, "" | "."),
-        // The guest has made that for itself, as with Docker inside it.
+        None if tripwire == RuntimeSocket && has_runtime() => true,
+        // The guest has made that for itself.
         None => tripwire != KernelInternals && fs::exists(path).unwrap_or(false),
     };
     (!is_innocent).then_some(tripwire)
+}
+
+fn has_runtime() -> bool {
+    let is_in = |folder| RUNTIMES.iter().any(|name| Path::new(folder).join(name).is_file());
+    launcher::PATH.split(':').any(is_in)
 }

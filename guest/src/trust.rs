@@ -1,53 +1,52 @@
 //! Has programs trust the worker, which stands in for the hosts that the VM has secrets for.
 
-use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::PathBuf;
-use std::sync::Once;
+use std::path::Path;
 
 use mayfly_proto::types::Command;
-use rustix::mount::OpenTreeFlags;
+use parking_lot::Mutex;
+use rustix::fs::OFlags;
 
-const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+use crate::root::Root;
+
+/// Debian's and Alpine's, Fedora's, and SUSE's.
+const BUNDLES: [&str; 3] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+];
 /// Where `update-ca-certificates` finds it, should it write the bundle anew.
 const OWN_FILE: &str = "/usr/local/share/ca-certificates/mayfly.crt";
-/// For programs that carry a bundle of their own.
-const VARIABLES: [(&str, &str); 4] = [
-    ("AWS_CA_BUNDLE", BUNDLE),
-    ("NODE_EXTRA_CA_CERTS", OWN_FILE),
-    ("REQUESTS_CA_BUNDLE", BUNDLE),
-    ("SSL_CERT_FILE", BUNDLE),
-];
 
-pub struct Trust {
-    /// It stays writable when the `strict` profile seals the root.
-    root: OwnedFd,
-    installed: Once,
-}
+/// The newest authority, and the bundle that has it. A saved VM may go on under another worker.
+#[derive(Default)]
+pub struct Trust(Mutex<(String, &'static str)>);
 
 impl Trust {
-    pub fn new() -> io::Result<Self> {
-        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-        Ok(Self {
-            root: rustix::mount::open_tree(rustix::fs::CWD, "/", flags)?,
-            installed: Once::new(),
-        })
-    }
-
-    pub fn extend_to(&self, authority: &str, command: &mut Command) {
-        // If the guest has filled its disk, the command can still do all that needs no secret.
-        self.installed.call_once(|| drop(self.install(authority)));
-        for (name, path) in VARIABLES {
+    pub fn extend_to(&self, authority: String, root: &Root, command: &mut Command) {
+        let (trusted, bundle) = &mut *self.0.lock();
+        if *trusted != authority {
+            *bundle = BUNDLES.into_iter().find(|it| Path::new(it).is_file()).unwrap_or(BUNDLES[0]);
+            // If the guest has filled its disk, the command can still do all that needs no secret.
+            if install(&authority, root, bundle).is_ok() {
+                *trusted = authority;
+            }
+        }
+        // For programs that carry a bundle of their own.
+        for (name, path) in [
+            ("AWS_CA_BUNDLE", *bundle),
+            ("NODE_EXTRA_CA_CERTS", OWN_FILE),
+            ("REQUESTS_CA_BUNDLE", bundle),
+            ("SSL_CERT_FILE", bundle),
+        ] {
             command.env.entry(name.into()).or_insert(path.into());
         }
     }
+}
 
-    fn install(&self, authority: &str) -> io::Result<()> {
-        [OWN_FILE, BUNDLE].into_iter().try_for_each(|file| {
-            let path = PathBuf::from(format!("/proc/self/fd/{}{file}", self.root.as_raw_fd()));
-            fs::create_dir_all(path.with_file_name(""))?;
-            write!(File::options().create(true).append(true).open(path)?, "\n{authority}")
-        })
-    }
+fn install(authority: &str, root: &Root, bundle: &str) -> io::Result<()> {
+    let text = format!("\n{authority}");
+    [bundle, OWN_FILE].into_iter().try_for_each(|path| {
+        root.create(path, OFlags::WRONLY | OFlags::APPEND)?.write_all(text.as_bytes())
+    })
 }

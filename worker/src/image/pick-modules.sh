@@ -2,14 +2,17 @@
 # Usage: pick-modules.sh KERNEL OUT
 #
 # Fills the empty folder OUT with NN-NAME.ko: what a guest of the unpacked kernel in the folder KERNEL
-# loads to reach its disks, the host and the network, in load order.
+# loads to reach its disks, the host and the network, and to run Docker, in load order.
 set -euo pipefail
 shopt -s inherit_errexit
 export PATH=$PATH:/usr/sbin:/sbin LC_ALL=C
 exec </dev/null >&2
 
 # EROFS asks the crypto API for crc32c by name, and nothing in a guest can autoload it.
-modules=(crc32c_generic virtio_mmio virtio_blk erofs overlay vmw_vsock_virtio_transport virtio_net)
+# The balloon comes early, so that it has reported the guest's free memory before the snapshot.
+modules=(crc32c_generic virtio_mmio virtio_balloon virtio_blk erofs overlay vmw_vsock_virtio_transport virtio_net)
+# Docker's bridge, and what its iptables rules use.
+modules+=(br_netfilter veth nft_compat nft_chain_nat xt_addrtype xt_conntrack xt_MASQUERADE xt_nat xt_tcpudp)
 
 # modprobe would split a folder's name at spaces.
 cd -- "${1:?usage: pick-modules.sh KERNEL OUT}"
