@@ -13,6 +13,7 @@ use rustix::mount::{
     MountFlags, MountPropagationFlags, UnmountFlags, mount_bind, mount_move, unmount,
 };
 use rustix::process::{Resource, Rlimit};
+use rustix::system::finit_module;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::{cgroup, layout};
@@ -43,11 +44,10 @@ const SETTINGS: [(&str, &str); 8] = [
 
 pub fn boot() -> Result<Disk> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
-    load_modules()?;
+    let balloon = load_modules()?;
     let disk = enter_root()?;
     mount_kernel_filesystems()?;
     layout::repair().context("make room in the image for /etc, /run and /tmp")?;
-    fs::write(REPORTING_ORDER.0, REPORTING_ORDER.1).context("have free pages reported")?;
     for (name, value) in SETTINGS {
         fs::write(Path::new("/proc").join(name), value).with_context(|| format!("set {name}"))?;
     }
@@ -57,6 +57,9 @@ pub fn boot() -> Result<Disk> {
     rustix::process::setrlimit(Resource::Nofile, open_files)?;
     join_network().context("join the network")?;
     cgroup::set_up()?;
+    // Only now, since memory that is being reported does not count as available.
+    finit_module(balloon, c"", 0).context("load the balloon")?;
+    fs::write(REPORTING_ORDER.0, REPORTING_ORDER.1).context("have free pages reported")?;
     Ok(disk)
 }
 
@@ -88,18 +91,26 @@ pub fn uncover() -> Result<()> {
     unmount(PRIVATE, UnmountFlags::DETACH).context("reach the VM's disk")
 }
 
-fn load_modules() -> Result<()> {
+/// Loads all but the balloon's driver, which it returns.
+fn load_modules() -> Result<File> {
     let entries = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path()));
     let mut modules = entries.collect::<Result<Vec<_>>>()?;
     modules.sort();
+    let mut balloon = None;
     for path in modules {
-        match rustix::system::finit_module(File::open(&path)?, c"", 0) {
+        let module = File::open(&path)?;
+        fs::remove_file(&path)?;
+        if path.to_string_lossy().ends_with("virtio_balloon.ko") {
+            balloon = Some(module);
+            continue;
+        }
+        match finit_module(module, c"", 0) {
             // A module for a CPU feature that this machine lacks.
-            Ok(()) | Err(rustix::io::Errno::NODEV) => fs::remove_file(path)?,
+            Ok(()) | Err(rustix::io::Errno::NODEV) => {}
             Err(error) => return Err(error).context(format!("load {}", path.display())),
         }
     }
-    Ok(())
+    balloon.context("the balloon's driver is missing")
 }
 
 /// Lays the private disk over the shared template, and makes that the root.

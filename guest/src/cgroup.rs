@@ -43,6 +43,11 @@ pub fn set_up() -> Result<()> {
     Ok(fs::write(root.join("memory.max"), limit.to_string())?)
 }
 
+/// Of all commands together.
+pub fn memory_limit() -> Result<u64> {
+    Ok(fs::read_to_string(Path::new(ROOT).join("memory.max"))?.trim().parse()?)
+}
+
 pub async fn freeze_all() -> Result<()> {
     fs::write(Path::new(ROOT).join("cgroup.freeze"), "1")?;
     wait_until(Path::new(ROOT), "frozen 1").await

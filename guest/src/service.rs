@@ -25,7 +25,7 @@ use crate::root::Root;
 use crate::tripwires::{self, Tripwires};
 use crate::trust::Trust;
 use crate::tunnel::Tunnels;
-use crate::{channel, freezer, identity};
+use crate::{cgroup, channel, freezer, identity};
 
 type Shared = watch::Sender<Exchange>;
 
@@ -46,7 +46,7 @@ pub async fn serve(disk: Disk) -> anyhow::Result<()> {
         names: Mutex::default(),
         meter: Mutex::default(),
         trust: Trust::default(),
-        tunnels: Tunnels::new(),
+        tunnels: Tunnels::new(cgroup::memory_limit()?),
     }));
     tonic::transport::Server::builder()
         .initial_stream_window_size(STREAM_WINDOW)

@@ -28,7 +28,8 @@ impl Trust {
         if *trusted != authority {
             *bundle = BUNDLES.into_iter().find(|it| Path::new(it).is_file()).unwrap_or(BUNDLES[0]);
             // If the guest has filled its disk, the command can still do all that needs no secret.
-            if install(&authority, root, bundle).is_ok() {
+            if append(root, bundle, &authority).is_ok() {
+                let _ = append(root, OWN_FILE, &authority);
                 *trusted = authority;
             }
         }
@@ -44,9 +45,7 @@ impl Trust {
     }
 }
 
-fn install(authority: &str, root: &Root, bundle: &str) -> io::Result<()> {
-    let text = format!("\n{authority}");
-    [bundle, OWN_FILE].into_iter().try_for_each(|path| {
-        root.create(path, OFlags::WRONLY | OFlags::APPEND)?.write_all(text.as_bytes())
-    })
+fn append(root: &Root, path: &str, authority: &str) -> io::Result<()> {
+    let mut file = root.create(path, OFlags::WRONLY | OFlags::APPEND)?;
+    file.write_all(format!("\n{authority}").as_bytes())
 }

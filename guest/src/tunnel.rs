@@ -32,11 +32,9 @@ pub struct Tunnels {
 }
 
 impl Tunnels {
-    /// If all of them stall, their windows take at most half of the VM's memory.
-    pub fn new() -> Self {
-        let system = rustix::system::sysinfo();
-        let memory = system.totalram * u64::from(system.mem_unit);
-        let most = (memory / 2 / u64::from(STREAM_WINDOW)).min(MAX_TUNNELS);
+    /// One that stalls holds its window, and up to twice as much in other buffers.
+    pub fn new(memory: u64) -> Self {
+        let most = (memory / 3 / u64::from(STREAM_WINDOW)).min(MAX_TUNNELS);
         let most = most.try_into().expect("it is small");
         Self { most, free: Arc::new(Semaphore::new(most)) }
     }

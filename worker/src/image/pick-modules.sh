@@ -9,7 +9,6 @@ export PATH=$PATH:/usr/sbin:/sbin LC_ALL=C
 exec </dev/null >&2
 
 # EROFS asks the crypto API for crc32c by name, and nothing in a guest can autoload it.
-# The balloon comes early, so that it has reported the guest's free memory before the snapshot.
 modules=(crc32c_generic virtio_mmio virtio_balloon virtio_blk erofs overlay vmw_vsock_virtio_transport virtio_net)
 # Docker's bridge, and what its iptables rules use.
 modules+=(br_netfilter veth nft_compat nft_chain_nat xt_addrtype xt_conntrack xt_MASQUERADE xt_nat xt_tcpudp)
