@@ -13,13 +13,14 @@ use mayfly_proto::public::{
 use mayfly_proto::unix_ms;
 use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::format::{self, AddTasks, Run, Stop};
-use mayfly_scheduler::state::describe_queued;
+use mayfly_scheduler::state::{Host, describe_queued};
 use prost::Message;
 use tokio::sync::mpsc;
 use tokio::time::{Duration, timeout};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use crate::auth::Caller;
+use crate::singles::unpinned;
 use crate::{Gateway, fingerprint};
 
 /// A follower hears at least this often, so that it can show progress and notice a dead replica.
@@ -65,10 +66,16 @@ impl Gateway {
             content,
             ..Default::default()
         };
+        let id = self.id_for('b', caller, &idempotency_key)?;
         for (shape, index) in shapes.into_iter().zip(0u32..) {
             let runnable = async {
-                let shape = shape.resolved()?;
-                self.scheduler.check_runnable(&caller.tenant, &shape).await.map(|()| shape)
+                let shape = unpinned(shape)?;
+                let runnable = self.scheduler.check_runnable(&caller.tenant, &shape, Host::Any);
+                // A request that was admitted once is not refused when it is repeated.
+                runnable
+                    .await
+                    .or_else(|refusal| self.batch(caller, &id).map(drop).or(Err(refusal)))?;
+                Ok(shape)
             };
             batch.shapes.push(runnable.await.map_err(|mut refusal: Status| {
                 refusal.metadata_mut().insert("shape", index.into());
@@ -79,10 +86,16 @@ impl Gateway {
         if only_by_key {
             batch.content.clear();
         }
-        (batch.id, batch.priority, batch.attended) =
-            (self.id_for('b', caller, &idempotency_key)?, priority, attended);
-        let id = self.scheduler.propose(&caller.key, Op::CreateBatch(batch)).await?;
-        self.batch(caller, &id)
+        (batch.id, batch.priority, batch.attended) = (id, priority, attended);
+        loop {
+            for shape in &mut batch.shapes {
+                self.scheduler.state().pin(&caller.tenant, shape);
+            }
+            match self.scheduler.propose(&caller.key, Op::CreateBatch(batch.clone())).await {
+                Err(status) if status.code() == Code::Aborted => {}
+                id => return self.batch(caller, &id?),
+            }
+        }
     }
 
     pub async fn add_tasks(
@@ -94,7 +107,7 @@ impl Gateway {
             format!("a request adds at most {MAX_TASKS_PER_REQUEST} tasks")
         })?;
         let (mut run, mut encoded, mut blobs) = (Run::default(), Vec::new(), BTreeSet::new());
-        let mut described = Vec::with_capacity(tasks.len());
+        let (mut described, mut needs_current) = (Vec::with_capacity(tasks.len()), false);
         for (BatchTask { id, shape, command, inputs }, place) in tasks.into_iter().zip(0..) {
             require(id.len() <= MAX_TASK_ID_BYTES, || {
                 format!("a task's id has at most {MAX_TASK_ID_BYTES} bytes")
@@ -104,6 +117,7 @@ impl Gateway {
                 .resolve(command.unwrap_or_default())
                 .map_err(|cause| Invalid(format!("task {id:?}: {cause}")))?;
             blobs.extend(inputs.blobs().cloned());
+            needs_current |= Host::for_command(&command) != Host::Any;
             run.ids += &id;
             run.id_ends.push(u32::try_from(run.ids.len()).expect("the limits above keep it small"));
             run.shapes.push(shape);
@@ -121,6 +135,7 @@ impl Gateway {
             tasks: encoded.into(),
             blobs: Vec::from_iter(blobs),
             queued: describe_queued(described),
+            needs_current,
         };
         self.change_batch(caller, &id, Op::AddTasks(add)).await
     }

@@ -6,15 +6,17 @@ use mayfly_proto::public::{Sandbox, SecretRequest, SetEgressRequest, SetSecretRe
 use mayfly_proto::types::Egress;
 use mayfly_proto::unix_ms;
 use mayfly_scheduler::Found;
-use mayfly_scheduler::format::SetEgress;
 use mayfly_scheduler::format::command::Op;
+use mayfly_scheduler::format::{SetEgress, Single};
+use mayfly_scheduler::state::State;
 use tokio::time::{Instant, sleep, timeout_at};
 use tonic::Status;
 
 use crate::Gateway;
 use crate::auth::Caller;
 use crate::run::{EXEC_PATIENCE, REDIAL_PAUSE};
-use crate::singles::{Stage, has_ended};
+use crate::singles::has_ended;
+use crate::workers::Target;
 
 /// The caller's own, unless it names another.
 fn owner(caller: &Caller, tenant: String) -> Result<String, Status> {
@@ -47,7 +49,7 @@ impl Gateway {
         self.live_sandbox(caller, &id).await
     }
 
-    async fn live_sandbox(&self, caller: &Caller, id: &str) -> Result<Sandbox, Status> {
+    pub async fn live_sandbox(&self, caller: &Caller, id: &str) -> Result<Sandbox, Status> {
         match self.look_at(caller, id).await? {
             Found::Live(sandbox) => Ok(sandbox),
             Found::Finished(ended) => {
@@ -57,9 +59,21 @@ impl Gateway {
     }
 
     /// A sandbox that is on no worker has no old policy in force.
-    async fn await_policy(&self, caller: &Caller, id: &str, version: u32) -> Result<(), Status> {
+    pub async fn await_policy(
+        &self,
+        caller: &Caller,
+        id: &str,
+        version: u32,
+    ) -> Result<(), Status> {
         let deadline = Instant::now() + EXEC_PATIENCE;
-        while let Stage::Placed(target) = self.stage(caller, id).await? {
+        // Even one that is still resuming has been given a policy.
+        let placed = |state: &State, single: &Single| {
+            let latest = single.latest.as_ref()?;
+            Target::new(id, latest.number, state.records.workers.get(&latest.worker)?)
+        };
+        while let Found::Live(Some(target)) =
+            self.scheduler.find(&caller.tenant, id, placed).await?
+        {
             if Instant::now() >= deadline {
                 return Err(Status::failed_precondition(format!(
                     "the new policy is stored, but {}, which runs {id}, is unreachable; the old one may hold until it is back",

@@ -5,6 +5,8 @@
 //!    ▲          │ the worker is lost
 //!    └──────────┘ tried again only if nothing of the first try was seen
 //! ```
+//!
+//! When a sandbox pauses, its callers wait, and go on wherever it resumes.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -20,6 +22,7 @@ use mayfly_proto::types::event::Event as Kind;
 use mayfly_proto::types::{Chunk, Command, CommandRef, Event, Outcome, RunResult};
 use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::format::{Decide, Finished, Single};
+use mayfly_scheduler::state::Host;
 use mayfly_scheduler::{Found, Watch};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
@@ -28,6 +31,7 @@ use tonic::{Code, Status, Streaming};
 
 use crate::Gateway;
 use crate::auth::Caller;
+use crate::calls::{is_busy, is_paused, is_too_old, unreachable};
 use crate::singles::{Stage, has_ended};
 use crate::workers::Target;
 
@@ -177,7 +181,8 @@ impl Conversation {
                 {
                     (target, None)
                 }
-                Stage::Waiting | Stage::Placed(_) => {
+                Stage::Paused if self.new_command.is_some() => return Err(is_paused(&id)),
+                Stage::Waiting | Stage::Paused | Stage::Placed(_) => {
                     self.watch.changed().await?;
                     continue;
                 }
@@ -231,14 +236,15 @@ impl Conversation {
                         | Code::ResourceExhausted,
                         _,
                     ) => return Err(status),
+                    _ if is_busy(&status) => {
+                        unreachable_since = None;
+                        drop(timeout(REDIAL_PAUSE, self.watch.woken()).await);
+                    }
                     _ if self.new_command.is_some()
                         && unreachable_since.get_or_insert_with(Instant::now).elapsed()
                             >= EXEC_PATIENCE =>
                     {
-                        return Err(Status::failed_precondition(format!(
-                            "{}, which runs {id}, is unreachable",
-                            target.worker
-                        )));
+                        return Err(unreachable(&target));
                     }
                     _ => drop(timeout(REDIAL_PAUSE, self.watch.woken()).await),
                 },
@@ -247,6 +253,13 @@ impl Conversation {
     }
 
     async fn dial(&mut self, target: &Target) -> Result<Link, Status> {
+        if self.new_command.as_ref().is_some_and(|new| Host::for_command(new) != Host::Any) {
+            let state = self.gateway.scheduler.state();
+            let info = state.worker_named(&target.worker).and_then(|worker| worker.info.as_ref());
+            if info.is_some_and(|info| !Host::Current.admits(info)) {
+                return Err(is_too_old(&self.command.sandbox_id));
+            }
+        }
         let (to_worker, frames) = mpsc::channel(8);
         let open = AttachOpen {
             attempt: Some(target.attempt.clone()),
@@ -263,7 +276,9 @@ impl Conversation {
         let attached = timeout(EXEC_PATIENCE / 2, worker.attach(ReceiverStream::new(frames))).await;
         Ok(Link {
             to_worker,
-            from_worker: attached.map_err(|_| Status::unavailable("no answer"))??.into_inner(),
+            from_worker: attached
+                .map_err(|_| Status::deadline_exceeded("no answer"))??
+                .into_inner(),
         })
     }
 

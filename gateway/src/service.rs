@@ -6,7 +6,7 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use mayfly_proto::public::mayfly_server::Mayfly;
 use mayfly_proto::public::*;
-use mayfly_proto::types::{BlobPiece, CommandRef, Empty, Event};
+use mayfly_proto::types::{BlobPiece, CommandList, CommandRef, Empty, Event, Metrics, TunnelFrame};
 use mayfly_scheduler::format::command::Op;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -29,6 +29,7 @@ impl Mayfly for Gateway {
     type RunStream = ReceiverStream<Result<Event, Status>>;
     type BatchResultsStream = ReceiverStream<Result<ResultPage, Status>>;
     type SubmitTasksStream = BoxStream<'static, Result<Submitted, Status>>;
+    type TunnelStream = mayfly_proto::tunnel::Frames;
     type GetBlobStream = Pieces;
     type BackupStream = Pieces;
     type ReadEvidenceStream = Pieces;
@@ -58,6 +59,103 @@ impl Mayfly for Gateway {
     async fn list_sandboxes(&self, request: Request<Empty>) -> Answer<SandboxList> {
         let caller = self.reader(request.metadata(), Scope::Read).await?;
         Ok(Response::new(SandboxList { sandboxes: self.list_sandboxes(&caller) }))
+    }
+
+    async fn get_sandbox(&self, request: Request<SandboxRequest>) -> Answer<Sandbox> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        self.get_sandbox(&caller, &request.get_ref().id).await.map(Response::new)
+    }
+
+    async fn update_sandbox(&self, request: Request<UpdateSandboxRequest>) -> Answer<Sandbox> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.update_sandbox(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn pause_sandbox(&self, request: Request<SandboxRequest>) -> Answer<Sandbox> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.pause_sandbox(&caller, &request.get_ref().id).await.map(Response::new)
+    }
+
+    async fn resume_sandbox(&self, request: Request<ResumeRequest>) -> Answer<Sandbox> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.resume_sandbox(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn snapshot_sandbox(&self, request: Request<SnapshotRequest>) -> Answer<Snapshot> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.snapshot_sandbox(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_snapshots(&self, request: Request<Empty>) -> Answer<SnapshotList> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        Ok(Response::new(SnapshotList { snapshots: self.list_snapshots(&caller) }))
+    }
+
+    async fn delete_snapshot(&self, request: Request<SandboxRequest>) -> Answer<Empty> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.delete_snapshot(&caller, request.into_inner().id).await.map(done)
+    }
+
+    async fn fork_sandbox(&self, request: Request<ForkRequest>) -> Answer<SandboxList> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        let sandboxes = self.fork_sandbox(&caller, request.into_inner()).await?;
+        Ok(Response::new(SandboxList { sandboxes }))
+    }
+
+    async fn nudge(&self, request: Request<NudgeRequest>) -> Answer<Empty> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.nudge(&caller, request.into_inner()).await.map(done)
+    }
+
+    async fn list_commands(&self, request: Request<SandboxRequest>) -> Answer<CommandList> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        self.list_commands(&caller, &request.get_ref().id).await.map(Response::new)
+    }
+
+    async fn get_metrics(&self, request: Request<SandboxRequest>) -> Answer<Metrics> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        self.metrics(&caller, &request.get_ref().id).await.map(Response::new)
+    }
+
+    async fn put_template(&self, request: Request<PutTemplateRequest>) -> Answer<NamedTemplate> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.put_template(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_template(&self, request: Request<TemplateRequest>) -> Answer<NamedTemplate> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        self.template(&caller, &request.get_ref().name).map(Response::new)
+    }
+
+    async fn list_templates(&self, request: Request<Empty>) -> Answer<TemplateList> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        Ok(Response::new(TemplateList { templates: self.list_templates(&caller) }))
+    }
+
+    async fn delete_template(&self, request: Request<TemplateRequest>) -> Answer<Empty> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.delete_template(&caller, request.into_inner().name).await.map(done)
+    }
+
+    async fn recall_layers(&self, request: Request<LayerKeys>) -> Answer<Layers> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        let layers = self.recall_layers(&caller, request.into_inner().keys).await?;
+        Ok(Response::new(Layers { layers }))
+    }
+
+    async fn remember_layers(&self, request: Request<Layers>) -> Answer<Empty> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.remember_layers(&caller, request.into_inner().layers).await.map(done)
+    }
+
+    async fn tunnel(&self, request: Request<Streaming<TunnelFrame>>) -> Answer<Self::TunnelStream> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.tunnel(caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_port_access(&self, request: Request<PortRequest>) -> Answer<PortAccess> {
+        let caller = self.reader(request.metadata(), Scope::Run).await?;
+        self.port_access(&caller, request.into_inner()).await.map(Response::new)
     }
 
     async fn set_egress(&self, request: Request<SetEgressRequest>) -> Answer<Sandbox> {

@@ -1,17 +1,15 @@
 //! Sandboxes, and tasks that are in no batch.
 
+use mayfly_proto::fleet::worker_client::WorkerClient;
 use mayfly_proto::fleet::{AttachOpen, Attempt};
 use mayfly_proto::id::CommandId;
-use mayfly_proto::limits::LIFETIME_MS;
-use mayfly_proto::public::{
-    CreateSandboxRequest, NewTask, Sandbox, SandboxState, SubmitTaskRequest, TaskResult,
-};
-use mayfly_proto::types::{CommandRef, Exit, Inputs, Outcome};
+use mayfly_proto::public::{NewTask, Sandbox, SandboxState, SubmitTaskRequest, TaskResult};
+use mayfly_proto::types::{CommandRef, Exit, Inputs, Spec};
 use mayfly_scheduler::Found;
 use mayfly_scheduler::format::command::Op;
-use mayfly_scheduler::format::{Finished, Single, Stop};
+use mayfly_scheduler::format::{Finished, Single, Stop, Submit};
 use mayfly_scheduler::state::State;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use crate::auth::Caller;
 use crate::workers::Target;
@@ -19,7 +17,9 @@ use crate::{Gateway, fingerprint};
 
 /// Where a single is in its life.
 pub enum Stage {
+    /// Or resuming: until that is ready it may be undone, so no caller may reach it.
     Waiting,
+    Paused,
     Placed(Target),
     Interrupted(Attempt),
     /// With its worker, if that may still have output.
@@ -27,22 +27,24 @@ pub enum Stage {
 }
 
 impl Gateway {
-    async fn submit(
+    pub async fn submit(
         &self,
         caller: &Caller,
         idempotency_key: &str,
         mut single: Single,
     ) -> Result<String, Status> {
         let id = self.id_for('s', caller, idempotency_key)?;
-        single.spec = Some(single.spec.unwrap_or_default().resolved()?);
+        single.spec = Some(unpinned(single.spec.unwrap_or_default())?);
         single.tenant.clone_from(&caller.tenant);
         single.fingerprint = fingerprint(&single);
-        let runnable = self.scheduler.check_runnable(&caller.tenant, single.spec()).await;
+        let runnable =
+            self.scheduler.check_runnable(&caller.tenant, single.spec(), single.host()).await;
         // A request that was admitted once is not refused when it is repeated.
         if runnable.is_err() && self.scheduler.find(&caller.tenant, &id, |_, _| ()).await.is_err() {
             runnable?;
         }
-        self.scheduler.submit(&caller.key, &id, single).await?;
+        let submit = Submit { id: id.clone(), single: Some(single), ..Submit::default() };
+        self.scheduler.submit(&caller.key, submit).await?;
         Ok(id)
     }
 
@@ -74,6 +76,8 @@ impl Gateway {
         let found = self.scheduler.find(&caller.tenant, id, |state, single| {
             let latest = single.latest.clone().unwrap_or_default();
             match state.records.workers.get(&latest.worker) {
+                _ if single.paused => Stage::Paused,
+                _ if single.is_resuming => Stage::Waiting,
                 _ if single.interrupted.is_some() => {
                     Stage::Interrupted(Attempt { sandbox_id: id.into(), number: latest.number })
                 }
@@ -100,7 +104,7 @@ impl Gateway {
     }
 
     /// Waits until the single is in a state that `is_awaited` accepts, or has ended.
-    async fn await_state(
+    pub async fn await_state(
         &self,
         caller: &Caller,
         id: &str,
@@ -128,33 +132,7 @@ impl Gateway {
         Ok(TaskResult { result, outputs, index: 0 })
     }
 
-    pub async fn create_sandbox(
-        &self,
-        caller: &Caller,
-        request: CreateSandboxRequest,
-    ) -> Result<Sandbox, Status> {
-        let CreateSandboxRequest { idempotency_key, spec, lifetime_ms, priority } = request;
-        let single = Single {
-            spec,
-            lifetime_ms: LIFETIME_MS.resolve(lifetime_ms)?,
-            priority,
-            ..Single::default()
-        };
-        let id = self.submit(caller, &idempotency_key, single).await?;
-        match self.await_state(caller, &id, |state| state == SandboxState::Running).await? {
-            Found::Live(sandbox) => Ok(sandbox),
-            Found::Finished(finished) => {
-                let sandbox = Sandbox::from(*finished);
-                match &sandbox.exit {
-                    // It did start, and its lifetime was short.
-                    Some(exit) if exit.outcome() == Outcome::Timeout => Ok(sandbox),
-                    exit => Err(has_ended(&id, exit.as_ref())),
-                }
-            }
-        }
-    }
-
-    async fn stop(&self, caller: &Caller, id: &str, reason: &str) -> Result<(), Status> {
+    pub async fn stop(&self, caller: &Caller, id: &str, reason: &str) -> Result<(), Status> {
         if let Found::Live(()) = self.scheduler.find(&caller.tenant, id, |_, _| ()).await? {
             self.scheduler
                 .propose(&caller.key, Op::Stop(Stop { id: id.into(), reason: reason.into() }))
@@ -176,22 +154,16 @@ impl Gateway {
         if command_id.parse::<CommandId>()? == CommandId::main() {
             return self.stop(caller, &sandbox_id, "cancelled by the caller").await;
         }
-        let Stage::Placed(target) = self.stage(caller, &sandbox_id).await? else { return Ok(()) };
-        let open = AttachOpen {
-            attempt: Some(target.attempt.clone()),
-            command_id,
-            key: caller.key.clone(),
-            ..AttachOpen::default()
-        };
-        match self.worker(&target)?.cancel(open).await {
-            Err(status) if status.code() == Code::NotFound => Err(status),
-            Err(status) => Err(Status::unavailable(format!(
-                "can't reach {}: {}",
-                target.worker,
-                status.message()
-            ))),
-            Ok(_) => Ok(()),
+        if !matches!(self.stage(caller, &sandbox_id).await?, Stage::Placed(_) | Stage::Paused) {
+            return Ok(());
         }
+        let cancel = |mut worker: WorkerClient<_>, attempt| {
+            let (attempt, command_id, key) =
+                (Some(attempt), command_id.clone(), caller.key.clone());
+            let open = AttachOpen { attempt, command_id, key, ..AttachOpen::default() };
+            async move { worker.cancel(open).await }
+        };
+        self.call(caller, &sandbox_id, cancel).await.map(drop)
     }
 
     pub fn list_sandboxes(&self, caller: &Caller) -> Vec<Sandbox> {
@@ -204,6 +176,11 @@ impl Gateway {
         sandboxes.sort_by_key(|sandbox| sandbox.created_unix_ms);
         sandboxes
     }
+}
+
+/// Only admission says what a template's name means.
+pub fn unpinned(spec: Spec) -> Result<Spec, Status> {
+    Ok(Spec { template_digest: String::new(), ..spec }.resolved()?)
 }
 
 pub fn has_ended(id: &str, exit: Option<&Exit>) -> Status {

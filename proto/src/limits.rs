@@ -31,6 +31,8 @@ pub const CONNECTIONS: Limit<u64> = Limit::new("the connection limit", 100_000, 
 pub const LOOKUPS: Limit<u64> = Limit::new("the lookup limit", 100_000, 1..=10_000_000);
 pub const READY_TIMEOUT_MS: Limit<u64> =
     Limit::new("the ready timeout in ms", 120_000, 1..=HOUR_MS / 2);
+pub const PORT_TOKEN_MS: Limit<u64> =
+    Limit::new("a port token's lifetime in ms", 24 * HOUR_MS, 1..=720 * HOUR_MS);
 pub const FORKS: Limit<u32> = Limit::new("the number of copies", 1, 1..=256);
 
 /// Of one message to the public API.
@@ -48,7 +50,7 @@ pub const MAX_MANIFEST_BYTES: usize = 256 << 10;
 pub const MAX_IMAGE_BYTES: u64 = 64 << 30;
 pub const MAX_IMAGE_ENTRIES: usize = 4_000_000;
 pub const MAX_INPUT_FILES: usize = 1024;
-pub const MAX_BATCH_SHAPES: usize = 1024;
+pub const MAX_BATCH_SHAPES: usize = 16_384;
 pub const MAX_TASKS_PER_REQUEST: usize = 4096;
 pub const MAX_TASK_ID_BYTES: usize = 256;
 pub const MAX_LABELS: usize = 32;

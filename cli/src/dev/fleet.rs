@@ -33,8 +33,10 @@ pub struct Shape {
     pub workers: usize,
     pub pool: usize,
     pub cpus: Option<u32>,
+    pub memory_mib: Option<u64>,
     pub emulate: bool,
     pub worker_grace: Option<String>,
+    pub blob_store: Option<String>,
     pub upstream: UpstreamOptions,
 }
 
@@ -141,11 +143,13 @@ impl Fleet {
                 args.extend(
                     shape.worker_grace.iter().map(|grace| format!("--worker-grace={grace}")),
                 );
+                args.extend(shape.blob_store.iter().map(|url| format!("--blob-store={url}")));
                 &mut self.schedulers
             }
             Role::Worker => {
                 args.push(format!("--pool={}", shape.pool));
                 args.extend(shape.cpus.map(|cpus| format!("--cpus={cpus}")));
+                args.extend(shape.memory_mib.map(|memory| format!("--memory={memory}M")));
                 args.extend(shape.emulate.then(|| "--emulate".into()));
                 &mut self.workers
             }

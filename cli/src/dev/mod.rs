@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use self::fleet::{Fleet, Shape, prepare_host};
 use crate::daemon::upstream::UpstreamOptions;
-use crate::{daemon, files, terminal};
+use crate::{daemon, files, terminal, units};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,12 +33,18 @@ pub struct Args {
     /// The CPUs that each worker offers [default: all]
     #[arg(long, value_name = "N")]
     cpus: Option<u32>,
+    /// The memory that each worker offers [default: four fifths]
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    memory: Option<u64>,
     /// Run VMs in QEMU even where KVM is usable
     #[arg(long)]
     emulate: bool,
     /// How long a worker may be silent before its work is given up [default: 30s]
     #[arg(long, value_name = "DURATION")]
     worker_grace: Option<String>,
+    /// Keep new blobs in s3://BUCKET[/PREFIX], with the usual AWS_ variables
+    #[arg(long, value_name = "URL")]
+    blob_store: Option<String>,
     /// Stop when stdin closes
     #[arg(long)]
     lifeline: bool,
@@ -47,7 +53,19 @@ pub struct Args {
 }
 
 pub async fn run(
-    Args { dir, schedulers, workers, pool, cpus, emulate, worker_grace, lifeline, upstream }: Args,
+    Args {
+        dir,
+        schedulers,
+        workers,
+        pool,
+        cpus,
+        memory,
+        emulate,
+        worker_grace,
+        blob_store,
+        lifeline,
+        upstream,
+    }: Args,
 ) -> Result<ExitCode> {
     upstream.settings()?;
     let mut shape = Shape {
@@ -55,8 +73,10 @@ pub async fn run(
         workers: workers.into(),
         pool,
         cpus,
+        memory_mib: memory,
         emulate,
         worker_grace,
+        blob_store,
         upstream,
     };
     let (mut fleet, env) = (Fleet::new(&dir)?, dir.join("env"));
@@ -120,8 +140,10 @@ impl Embedded {
             workers: 1,
             pool: 0,
             cpus: None,
+            memory_mib: None,
             emulate: false,
             worker_grace: None,
+            blob_store: None,
             upstream: UpstreamOptions::default(),
         };
         prepare_host(&mut shape).await?;

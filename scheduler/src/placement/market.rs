@@ -1,13 +1,12 @@
 //! The free room on workers during one round of placement. A worker with a warm VM is best, then one
-//! that has the snapshot, then the least loaded.
+//! that has the snapshot, then the least loaded. A saved VM goes back to its worker if it can.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
 use mayfly_proto::types::{Pool, Resources, Spec, WorkerInfo};
 
-use crate::state::State;
-use crate::state::views::suits;
+use crate::state::{Host, State, suits};
 
 /// A worker that can be given work now.
 pub struct Offer<'a> {
@@ -15,6 +14,13 @@ pub struct Offer<'a> {
     pub info: &'a WorkerInfo,
     pub room: Resources,
     pub pools: &'a mut [Pool],
+}
+
+/// What a job asks of its worker.
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+pub struct Need<'a> {
+    pub spec: &'a Spec,
+    pub host: Host<'a>,
 }
 
 /// The larger of the CPU and memory fractions, in parts of 2^32.
@@ -40,7 +46,7 @@ pub struct Market<'a> {
     /// How many jobs in a row one worker is given. A long queue fills every worker anyway, and
     /// then filling each in one message is cheaper.
     run_length: u64,
-    shortlists: HashMap<(&'a Spec, bool), Shortlist>,
+    shortlists: HashMap<(Need<'a>, bool), Shortlist>,
 }
 
 struct Shortlist {
@@ -89,15 +95,25 @@ impl<'a> Market<'a> {
     /// `is_ready` is asked only once there is room, since it may be costly.
     pub fn take(
         &mut self,
-        spec: &'a Spec,
+        need @ Need { spec, host }: Need<'a>,
         may_emulate: bool,
+        favourite: &str,
         is_ready: impl FnOnce() -> bool,
     ) -> Option<u32> {
         let offers = &mut self.offers;
-        let shortlist = self.shortlists.entry((spec, may_emulate)).or_insert_with(|| {
+        if !favourite.is_empty()
+            && let Some(&number) = self.state.index.worker_numbers.get(favourite)
+            && let Some(offer) = offers.iter_mut().find(|offer| offer.number == number)
+            && spec.resources().fits_in(offer.room)
+            && suits(offer.info, spec, host, may_emulate)
+        {
+            offer.room -= spec.resources();
+            return Some(number);
+        }
+        let shortlist = self.shortlists.entry((need, may_emulate)).or_insert_with(|| {
             let scores = offers.iter_mut().enumerate().filter_map(|(place, offer)| {
-                let worth_a_look =
-                    spec.resources().fits_in(offer.room) && suits(offer.info, spec, may_emulate);
+                let worth_a_look = spec.resources().fits_in(offer.room)
+                    && suits(offer.info, spec, host, may_emulate);
                 worth_a_look.then(|| offer.score(spec, place))?
             });
             Shortlist { ranked: scores.collect(), current: None }
@@ -113,18 +129,18 @@ impl<'a> Market<'a> {
         shortlist.current = Some((place, given + 1));
         let offer = &mut offers[place];
         offer.room -= spec.resources();
-        if let Some(pool) = offer.pool(spec) {
+        if let Some(pool) = offer.pool(spec).filter(|_| !matches!(host, Host::Like(_))) {
             pool.ready = pool.ready.saturating_sub(1);
         }
         Some(offer.number)
     }
 
     /// Keeps smaller jobs off one worker until a large one fits there, or it would wait for ever.
-    pub fn reserve_for(&mut self, spec: &Spec, may_emulate: bool) {
+    pub fn reserve_for(&mut self, Need { spec, host }: Need, may_emulate: bool) {
         let will_fit = |offer: &&mut Offer| {
             let lasting = self.state.index.loads[offer.number as usize].used_by_sandboxes;
             spec.resources().fits_in(offer.capacity().less(lasting))
-                && suits(offer.info, spec, may_emulate)
+                && suits(offer.info, spec, host, may_emulate)
         };
         let shortfall =
             |offer: &&mut Offer| fullness(spec.resources().less(offer.room), spec.resources());

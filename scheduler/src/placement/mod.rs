@@ -17,9 +17,9 @@ use mayfly_proto::public::Privilege;
 use mayfly_proto::types::{Resources, Spec};
 
 pub use self::market::Offer;
-use self::market::{Market, fullness};
+use self::market::{Market, Need, fullness};
 use crate::format::command::Op;
-use crate::format::{Batch, Placement, Stop, Submit, Tenant};
+use crate::format::{Batch, Placement, Single, Stop, Submit, Tenant};
 use crate::state::{Account, JobId, State};
 
 /// Bounds how long one entry takes to apply, and so how long a new request can wait behind it.
@@ -49,7 +49,20 @@ type Rank = (Reverse<i32>, bool, u64);
 struct Waiting<'a> {
     rank: Rank,
     id: JobId,
-    spec: &'a Spec,
+    need: Need<'a>,
+    /// The name of the worker that saved its VM, if one did.
+    favourite: &'a str,
+}
+
+impl<'a> Waiting<'a> {
+    fn single(id: &str, single: &'a Single, order: u64, favourite: &'a str) -> Self {
+        Self {
+            rank: (Reverse(single.priority), false, order),
+            id: JobId::Single(id.into()),
+            need: Need { spec: single.spec(), host: single.host() },
+            favourite,
+        }
+    }
 }
 
 /// Jobs that start strictly in order.
@@ -62,7 +75,7 @@ struct Bidder<'a> {
     vms: u64,
     used: Resources,
     /// The kinds of VM that found no room. The first is reserved for, once its charge is due.
-    missed: Vec<&'a Spec>,
+    missed: Vec<Need<'a>>,
     has_reserved: bool,
     /// The last spec that met no objection. Checking egress is too slow to repeat for a whole batch.
     cleared: Option<&'a Spec>,
@@ -101,8 +114,8 @@ pub fn plan(
         bids.pop().filter(|_| plan.placements.len() < MAX_PLACEMENTS)
     {
         let bidder = &mut bidders[place];
-        if let Some(spec) = bidder.missed.first().filter(|_| !bidder.has_reserved) {
-            market.reserve_for(spec, bidder.may_emulate);
+        if let Some(&need) = bidder.missed.first().filter(|_| !bidder.has_reserved) {
+            market.reserve_for(need, bidder.may_emulate);
             bidder.has_reserved = true;
         }
         let Some(Reverse((_, lane))) =
@@ -110,14 +123,18 @@ pub fn plan(
         else {
             continue;
         };
-        let Waiting { id, spec, .. } = bidder.lanes[lane].next().expect("a head has a job");
+        let Waiting { id, need: need @ Need { spec, .. }, favourite, .. } =
+            bidder.lanes[lane].next().expect("a head has a job");
         let batched = match &id {
             JobId::Batched(number, index) => Some((&state.records.batches[number], *index)),
             JobId::Single(_) => None,
         };
         if let Some(reason) = bidder.objection(spec, unix_ms) {
             plan.cancellations.push(match (id, batched) {
-                (JobId::Single(id), _) => Op::Stop(Stop { id, reason }),
+                (JobId::Single(id), _) => match state.records.singles.get(&id) {
+                    Some(single) => single.give_up(Stop { id, reason }),
+                    None => Op::Stop(Stop { id, reason }),
+                },
                 (_, batch) => Op::CancelBatch(Stop {
                     id: batch.map(|(batch, _)| batch.id.clone()).unwrap_or_default(),
                     reason,
@@ -126,7 +143,7 @@ pub fn plan(
         } else if !bidder.tenant.has_room(bidder.vms, bidder.used, spec) {
             // Smaller jobs must not keep taking the quota that this one waits for.
             continue;
-        } else if let Some(worker) = market.take(spec, bidder.may_emulate, || {
+        } else if let Some(worker) = market.take(need, bidder.may_emulate, favourite, || {
             batched.is_none_or(|(batch, index)| is_readable(batch, index))
         }) {
             plan.placements.push(match id {
@@ -144,8 +161,8 @@ pub fn plan(
                 Some(last) => *last = turn,
                 None => drop(turns.last.insert(bidder.name.into(), turn)),
             }
-        } else if !bidder.missed.contains(&spec) {
-            bidder.missed.push(spec);
+        } else if !bidder.missed.contains(&need) {
+            bidder.missed.push(need);
         }
         bids.push(bid(bidder, turn, place, market.total));
     }
@@ -162,10 +179,9 @@ impl<'a> Bidder<'a> {
     ) -> Option<Self> {
         let mut lanes: Vec<Box<dyn Iterator<Item = Waiting>>> = Vec::new();
         for lane in account.lanes.values() {
-            lanes.push(Box::new(lane.iter().map(|(&(priority, order), id)| Waiting {
-                rank: (priority, false, order),
-                id: JobId::Single(id.clone()),
-                spec: state.records.singles[id].spec(),
+            lanes.push(Box::new(lane.iter().map(|(&(_, order), id)| {
+                let single = &state.records.singles[id];
+                Waiting::single(id, single, order, &single.saved_on)
             })));
         }
         for (submit, order) in fresh.iter().zip(state.records.counter + 1..) {
@@ -173,9 +189,9 @@ impl<'a> Bidder<'a> {
             if let Some(single) =
                 submit.single.as_ref().filter(|single| single.tenant == name && is_new)
             {
-                let (rank, id) =
-                    ((Reverse(single.priority), false, order), JobId::Single(submit.id.clone()));
-                lanes.push(Box::new(std::iter::once(Waiting { rank, id, spec: single.spec() })));
+                let favourite = submit.source.as_ref().map_or("", |source| &source.worker);
+                let waiting = Waiting::single(&submit.id, single, order, favourite);
+                lanes.push(Box::new(std::iter::once(waiting)));
             }
         }
         for &number in &account.unfinished_batches {
@@ -185,7 +201,8 @@ impl<'a> Bidder<'a> {
                 let task = move |index| Waiting {
                     rank,
                     id: JobId::Batched(number, index),
-                    spec: batch.spec(index),
+                    need: Need { spec: batch.spec(index), host: batch.host() },
+                    favourite: "",
                 };
                 lanes.push(Box::new(batch.queue().map(task)));
             }
@@ -228,7 +245,7 @@ impl<'a> Bidder<'a> {
         let charge = self
             .missed
             .first()
-            .map_or(0, |spec| fullness(spec.resources(), total).min(LARGEST_CHARGE));
+            .map_or(0, |need| fullness(need.spec.resources(), total).min(LARGEST_CHARGE));
         (fullness(self.used, total) + charge) / u64::from(self.tenant.weight.max(1))
     }
 }

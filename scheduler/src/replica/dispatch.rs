@@ -141,6 +141,9 @@ impl Leader {
                     inputs,
                     policy: state.records.policy(&job),
                     tenant: job.tenant.into(),
+                    template: state.records.template(&job.spec.template_digest).cloned(),
+                    saved: job.saved.cloned(),
+                    is_copy: job.single.is_some_and(|single| single.is_copy),
                 };
                 session.unsent.assign.push(assignment);
                 if job.spec.egress.is_some() {

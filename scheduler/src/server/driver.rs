@@ -23,6 +23,7 @@ use super::watchers::Watchers;
 use crate::format::{Checkpoint, Command};
 use crate::replica::{Clock, Io, Notice, Persist, Recovered, Replica, Standing, TICK_US, Tuning};
 use crate::state::State;
+use crate::store::bucket::Bucket;
 use crate::store::{History, Keyring, Store};
 
 /// Bounds the time between ticks while calls keep coming.
@@ -34,6 +35,7 @@ pub type Call = Box<dyn FnOnce(&mut Replica<Scheduler>) + Send>;
 
 pub struct Parts {
     pub store: Store,
+    pub bucket: Option<Bucket>,
     pub history: History,
     pub keyring: Keyring,
     pub member: Arc<Member>,
@@ -45,11 +47,12 @@ pub struct Parts {
 pub struct Shared {
     pub parts: Parts,
     pub raft_id: u64,
+    pub retention_us: u64,
     pub state: OnceLock<Arc<RwLock<State>>>,
     pub standing: watch::Sender<Standing>,
     pub watchers: Watchers,
     pub peers: Peers,
-    pub bulk: Semaphore,
+    pub bulk: Arc<Semaphore>,
     pub runtime: Handle,
     /// Archive files that wait for repair.
     pub damaged: Mutex<BTreeSet<u64>>,
@@ -84,11 +87,12 @@ pub fn start(parts: Parts, tuning: Tuning, recovered: Recovered) -> Result<Sched
     let scheduler = Scheduler(Arc::new(Shared {
         parts,
         raft_id,
+        retention_us: tuning.retention_us,
         state: OnceLock::new(),
         standing: watch::Sender::default(),
         watchers: Watchers::default(),
         peers: Peers::default(),
-        bulk: Semaphore::new(BULK_PROPOSALS),
+        bulk: Arc::new(Semaphore::new(BULK_PROPOSALS)),
         runtime: Handle::current(),
         damaged: Mutex::default(),
         damage_found: Notify::new(),

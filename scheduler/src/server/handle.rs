@@ -19,7 +19,7 @@ use super::Shared;
 use crate::format::command::Op;
 use crate::format::{Finished, Single, Submit};
 use crate::replica::{Io, Replica};
-use crate::state::{Reply, State, reused_key};
+use crate::state::{Host, Reply, State, reused_key};
 use crate::{backup, frame};
 
 /// Of which at least 17, or 85 bits, can't be guessed.
@@ -53,6 +53,10 @@ impl Scheduler {
         self.shared_state().read()
     }
 
+    pub fn retention_us(&self) -> u64 {
+        self.0.retention_us
+    }
+
     pub fn member(&self) -> &Arc<Member> {
         &self.0.parts.member
     }
@@ -76,11 +80,32 @@ impl Scheduler {
             Op::Testify(testimony) => testimony.encoded_len() > SMALL_TESTIMONY_BYTES,
             op => matches!(op, Op::AddTasks(_) | Op::StoreBlob(_)),
         };
-        let _turn =
-            if is_bulk { Some(self.0.bulk.acquire().await.map_err(stopping)?) } else { None };
+        if is_bulk {
+            return self.begin_bulk(key, op).await?.await;
+        }
+        self.begin(key, op).await.map_err(stopping)?
+    }
+
+    /// Commands reach the log in the order in which they were begun, if at all.
+    fn begin(&self, key: &str, op: Op) -> oneshot::Receiver<Reply> {
         let (key, (reply, answer)) = (key.into(), oneshot::channel());
         self.0.call(move |replica| replica.propose(key, op, reply));
-        answer.await.map_err(stopping)?
+        answer
+    }
+
+    /// Waits for a turn, which ends with the commit whether or not the reply is awaited.
+    pub(super) async fn begin_bulk(
+        &self,
+        key: &str,
+        op: Op,
+    ) -> Result<impl Future<Output = Reply> + use<>, Status> {
+        let turn = Arc::clone(&self.0.bulk).acquire_owned().await.map_err(stopping)?;
+        let answer = self.begin(key, op);
+        let reply = self.0.runtime.spawn(async move {
+            let _turn = turn;
+            answer.await.map_err(stopping)?
+        });
+        Ok(async { reply.await.map_err(stopping)? })
     }
 
     /// Makes the reads that follow linearizable.
@@ -100,12 +125,17 @@ impl Scheduler {
     }
 
     /// Refuses what could wait for ever, or would run without a secret that it names.
-    pub async fn check_runnable(&self, tenant: &str, spec: &Spec) -> Result<(), Status> {
+    pub async fn check_runnable(
+        &self,
+        tenant: &str,
+        spec: &Spec,
+        host: Host<'_>,
+    ) -> Result<(), Status> {
         let runnable = self.check(|state| {
             if spec.egress.is_some() {
                 state.require_upgraded()?;
             }
-            state.check_runnable(tenant, spec, unix_ms())
+            state.check_runnable(tenant, spec, host, unix_ms())
         });
         runnable.await?;
         match &spec.egress {
@@ -177,20 +207,25 @@ impl Scheduler {
         finished.map(|finished| Found::Finished(finished.into())).ok_or_else(absent)
     }
 
-    /// Admits a single, unless one of this id is live or in the history.
-    pub async fn submit(&self, key: &str, id: &str, single: Single) -> Result<(), Status> {
+    /// Admits a single with its template pinned, unless one of this id is live or in the history.
+    pub async fn submit(&self, key: &str, request: Submit) -> Result<(), Status> {
+        let (id, fingerprint) = (&request.id, request.single.as_ref().map(|one| one.fingerprint));
         loop {
             let found = self.0.parts.history.find(id, self.shared_state()).map_err(unreadable)?;
             if let Err(checked_through) = found {
-                let submit =
-                    Submit { id: id.into(), single: Some(single.clone()), checked_through };
+                let mut submit = Submit { checked_through, ..request.clone() };
+                if let (None, Some(Single { tenant, spec: Some(spec), .. })) =
+                    (&submit.source, &mut submit.single)
+                {
+                    self.state().pin(tenant, spec);
+                }
                 match self.propose(key, Op::Submit(submit)).await {
                     Err(status) if status.code() == tonic::Code::Aborted => {}
                     reply => return reply.map(drop),
                 }
             }
             if let Some(finished) = self.finished(id).await? {
-                return if finished.fingerprint == single.fingerprint {
+                return if Some(finished.fingerprint) == fingerprint {
                     Ok(())
                 } else {
                     Err(reused_key())

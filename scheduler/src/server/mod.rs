@@ -39,6 +39,7 @@ pub use self::handle::{Found, Scheduler};
 pub use self::watchers::Watch;
 use crate::replica::{TICK_US, Tuning};
 use crate::state::{DEFAULT_TENANT, State};
+use crate::store::bucket::Bucket;
 use crate::store::{self, History, Keyring, Store};
 
 const HANDOVER_LIMIT: Duration = Duration::from_secs(1);
@@ -55,6 +56,8 @@ pub struct Config {
     pub retention: Duration,
     pub audit_retention: Duration,
     pub certificate_lifetime: Duration,
+    /// `s3://BUCKET[/PREFIX]`, for new blobs. With none, the schedulers hold them.
+    pub blob_store: Option<String>,
 }
 
 pub struct Running {
@@ -69,6 +72,10 @@ impl Running {
     pub async fn start(config: Config, listener: TcpListener) -> Result<Self> {
         let dir = &config.dir;
         let lock = store::lock(dir)?;
+        let bucket = match &config.blob_store {
+            Some(url) => Some(Bucket::open(url).await?),
+            None => None,
+        };
         if Credentials::load(dir)?.is_none() {
             ensure!(
                 !store::is_in_use(dir),
@@ -106,6 +113,7 @@ impl Running {
         let (fault, faults) = mpsc::channel(1);
         let parts = driver::Parts {
             store,
+            bucket,
             history: History::open(dir)?,
             keyring: Keyring::open(dir)?,
             authority: Authority::new(&welcome.authority_key)?,

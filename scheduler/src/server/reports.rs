@@ -2,7 +2,10 @@
 
 use mayfly_proto::fleet::{Ended, Report, Testimony};
 use mayfly_proto::id::SandboxId;
-use mayfly_proto::limits::{Invalid, MAX_INLINE_BYTES, MAX_LISTED, MAX_NAME_BYTES, require};
+use mayfly_proto::limits::{
+    Invalid, MAX_INLINE_BYTES, MAX_LISTED, MAX_MANIFEST_BYTES, MAX_NAME_BYTES, require,
+};
+use mayfly_proto::types::Saved;
 use prost::Message;
 
 const MAX_DESCRIPTION_BYTES: usize = 256 << 10;
@@ -24,13 +27,20 @@ pub fn bounded(mut report: Report) -> Result<Report, Invalid> {
             })
     });
     let pools_fit = report.pools.iter().all(|pools| is_small(pools.encoded_len()));
-    let results_fit = report.ended.iter().all(|ended| ended.encoded_len() <= MAX_RESULT_BYTES);
+    let results_fit = report.ended.iter().all(|ended| {
+        ended.encoded_len() - ended.paused.as_ref().map_or(0, Message::encoded_len)
+            <= MAX_RESULT_BYTES
+    });
     require(hello_fits && pools_fit && results_fit, || "the report is too large".into())?;
     Ok(report)
 }
 
 /// A guest has a say in these, and a refusal would cost its worker the session.
-fn clip(Ended { exit, evidence, .. }: &mut Ended) {
+fn clip(Ended { exit, evidence, paused, .. }: &mut Ended) {
+    // The state refuses an empty one, and gives the limit.
+    if let Some(saved) = paused.as_mut().filter(|saved| saved.encoded_len() > MAX_MANIFEST_BYTES) {
+        *saved = Saved::default();
+    }
     let shorten = |text: &mut String| text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
     if let Some(exit) = exit {
         exit.denied.truncate(MAX_LISTED);

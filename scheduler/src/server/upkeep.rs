@@ -1,4 +1,5 @@
-//! Work in the background: indexing the history, repairing damage, fetching keys, and renewal.
+//! Work in the background: indexing the history, repairing damage, fetching keys, renewal, and
+//! emptying the bucket of garbage.
 
 use std::time::Duration;
 
@@ -12,6 +13,8 @@ use crate::store::parcels;
 const INDEX_INTERVAL: Duration = Duration::from_millis(100);
 const SCRUB_INTERVAL: Duration = Duration::from_secs(86_400);
 const REPAIR_PAUSE: Duration = Duration::from_secs(1);
+/// Each round lists the whole bucket.
+const COLLECTION_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 const KEY_INTERVAL: Duration = Duration::from_millis(200);
 const KEY_RETRY: Duration = Duration::from_secs(2);
 const PEER_PATIENCE: Duration = Duration::from_secs(5);
@@ -22,6 +25,7 @@ pub fn start(scheduler: &Scheduler) {
     tokio::spawn(repair(scheduler.clone()));
     tokio::spawn(fetch_keys(scheduler.clone()));
     tokio::spawn(renew(scheduler.clone()));
+    tokio::spawn(collect(scheduler.clone()));
 }
 
 async fn index(scheduler: Scheduler) {
@@ -133,5 +137,18 @@ async fn renew(scheduler: Scheduler) {
         if let Err(error) = scheduler.sign_own_certificate() {
             return scheduler.0.fail(error);
         }
+    }
+}
+
+async fn collect(scheduler: Scheduler) {
+    let Some(bucket) = &scheduler.0.parts.bucket else { return };
+    let mut standing = scheduler.0.standing.subscribe();
+    while standing.wait_for(|standing| standing.leading.is_some()).await.is_ok() {
+        match scheduler.collect_objects(bucket).await {
+            Ok(0) => {}
+            Ok(count) => tracing::info!("deleted {count} objects from the bucket"),
+            Err(error) => tracing::warn!("can't delete garbage from the bucket: {error}"),
+        }
+        sleep(COLLECTION_INTERVAL).await;
     }
 }

@@ -124,7 +124,8 @@ impl State {
             _ => only_agent(job.spec),
         };
         let record = self.record_on(kind, job.latest.worker);
-        AuditRecord { tenant: job.tenant.into(), key: job.key.into(), spec, ..record }
+        let kernel = job.kernel().cloned().unwrap_or(record.kernel);
+        AuditRecord { tenant: job.tenant.into(), key: job.key.into(), spec, kernel, ..record }
     }
 
     /// The record that the task is then in, which it shares with those like it just before.

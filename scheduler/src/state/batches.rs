@@ -81,12 +81,14 @@ impl State {
                 Err(reused_key())
             };
         }
+        batch.shapes.iter().try_for_each(|spec| self.check_pin(&batch.tenant, spec))?;
         let continues = |open: &&mut Batch| {
             let is_open =
                 !open.closed && open.cancel.is_none() && (open.attended || !open.is_finished());
             is_open
                 && (&open.tenant, &open.content, open.fingerprint)
                     == (&batch.tenant, &batch.content, batch.fingerprint)
+                && open.shapes == batch.shapes
         };
         if !batch.content.is_empty()
             && let Some(open) = self.records.batches.values_mut().find(continues)
@@ -101,6 +103,7 @@ impl State {
             return Err(Status::resource_exhausted(refusal));
         }
         batch.shapes.iter().for_each(|spec| self.records.track_agent(&batch.tenant, &key, spec));
+        batch.shapes.iter().for_each(|spec| self.hold_manifest(&spec.template_digest));
         batch.key = self.key_to_keep(key);
         let (number, id) = (self.next_number(), batch.id.clone());
         (batch.tasks_file, batch.results_file) = (
@@ -166,6 +169,7 @@ impl State {
         effects.audit.add_queued(batch, key, add.queued);
         batch.runs.insert(add.first, run);
         batch.received += count;
+        batch.needs_current |= add.needs_current;
         batch.active_us = now_us;
         Ok(())
     }
@@ -328,6 +332,7 @@ impl State {
         self.delete_file(batch.tasks_file);
         self.delete_file(batch.results_file);
         batch.blobs.keys().for_each(|key| self.release_blob(key));
+        batch.shapes.iter().for_each(|spec| self.release_manifest(&spec.template_digest));
         effects.touched.push(batch.id);
         Ok(())
     }

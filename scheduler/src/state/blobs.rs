@@ -1,20 +1,25 @@
-//! The blob store. A blob's pieces travel in the log, so a quorum has synced them all before its
-//! digest is committed. Each tenant has digests of its own, so none can probe another's.
+//! The blob store. A blob's pieces travel in the log, or into a bucket, so all of them are safe
+//! before its digest is committed. Each tenant has digests of its own, so none can probe another's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::time::Duration;
 
 use mayfly_proto::limits::MAX_BLOB_BYTES;
 use tonic::Status;
 
 use mayfly_proto::fleet::Attempt;
+use mayfly_proto::types::{Inputs, Saved, Template};
 
+use super::files::overhead;
 use super::{Effects, JobId, State};
 use crate::format::{Blob, StoreBlob};
 
 /// For a blob that nothing holds, and for an upload that has stalled.
-const GRACE_US: u64 = 3_600_000_000;
+pub(super) const GRACE_US: u64 = 3_600_000_000;
+/// An object outlives its blob by this long, so that a backup no older than this is whole.
+pub(crate) const OBJECT_GRACE: Duration = Duration::from_secs(7 * 86_400);
 
-fn key(tenant: &str, digest: &str) -> String {
+pub(super) fn key(tenant: &str, digest: &str) -> String {
     format!("{tenant}/{digest}")
 }
 
@@ -27,20 +32,24 @@ impl State {
         self.records.blobs.get(&key(tenant, digest))
     }
 
-    /// Whether the attempt's task, or its batch, names the blob.
+    /// Whether the attempt's task, batch, template or saved VM names the blob.
     pub(crate) fn reads_blob(&self, attempt: &Attempt, digest: &str) -> bool {
-        match self.job_id(&attempt.sandbox_id) {
-            Some(JobId::Single(id)) => {
-                let inputs =
-                    self.records.singles.get(&id).and_then(|single| single.inputs.as_ref());
-                inputs.is_some_and(|inputs| inputs.blobs().any(|input| input == digest))
-            }
-            Some(JobId::Batched(number, _)) => {
-                let batch = &self.records.batches[&number];
-                batch.blobs.contains_key(&key(&batch.tenant, digest))
-            }
-            None => false,
-        }
+        let Some(id) = self.job_id(&attempt.sandbox_id) else { return false };
+        let Some(job) = self.records.job(&id) else { return false };
+        let inputs = job.single.and_then(|single| single.inputs.as_ref());
+        let template = self.records.template(&job.spec.template_digest);
+        let mut named = (inputs.into_iter().flat_map(Inputs::blobs))
+            .chain(template.into_iter().flat_map(Template::blobs))
+            .chain(job.saved.into_iter().flat_map(Saved::blobs));
+        named.any(|one| one == digest)
+            || matches!(id, JobId::Batched(number, _)
+                if self.records.batches[&number].blobs.contains_key(&key(job.tenant, digest)))
+    }
+
+    /// The numbers of the objects that the bucket must keep.
+    pub(crate) fn needed_objects(&self) -> HashSet<u64> {
+        let discarded = self.records.discarded.values().flat_map(|objects| &objects.numbers);
+        self.records.blobs.values().map(|blob| blob.object).chain(discarded.copied()).collect()
     }
 
     pub(super) fn store_blob(
@@ -48,9 +57,16 @@ impl State {
         piece: StoreBlob,
         effects: &mut Effects,
     ) -> Result<(), Status> {
-        let StoreBlob { tenant, upload, offset, data, digest, is_output } = piece;
+        let StoreBlob { tenant, upload, offset, data, digest, is_output, in_bucket } = piece;
         let touched_us = self.time().uptime_us;
-        if upload != 0 {
+        if in_bucket && self.blob(&tenant, &digest).is_none() {
+            if !is_output {
+                self.admit(&tenant, 0)?;
+            }
+            let file = self.create_file_costing(&tenant, overhead(0) + offset);
+            let blob = Blob { file, size: offset, object: upload, ..Blob::default() };
+            self.records.blobs.insert(key(&tenant, &digest), blob);
+        } else if upload != 0 && !in_bucket {
             let blob = self.records.uploads.remove(&upload);
             let mut blob = blob
                 .unwrap_or_else(|| Blob { file: self.create_file(&tenant, 0), ..Blob::default() });
@@ -120,15 +136,28 @@ impl State {
         }
     }
 
-    pub(super) fn expire_blobs(&mut self) {
+    /// The caches of the tenants in `short` give way.
+    pub(super) fn expire_blobs(&mut self, retention_us: u64, short: &BTreeSet<String>) {
         let now_us = self.time().uptime_us;
         let is_garbage = |blob: &Blob| blob.holders == 0 && blob.touched_us + GRACE_US < now_us;
-        let blobs =
-            self.records.blobs.extract_if(.., |_, blob| is_garbage(blob)).map(|(_, blob)| blob);
+        let is_cached = |key: &str, blob: &Blob| {
+            blob.cached_us.is_some_and(|then_us| then_us + retention_us >= now_us)
+                && key.split_once('/').is_some_and(|(tenant, _)| !short.contains(tenant))
+        };
+        let blobs = self
+            .records
+            .blobs
+            .extract_if(.., |key, blob| is_garbage(blob) && !is_cached(key, blob));
+        let blobs = blobs.map(|(_, blob)| blob);
         let uploads =
             self.records.uploads.extract_if(.., |_, blob| is_garbage(blob)).map(|(_, blob)| blob);
         for blob in Vec::from_iter(blobs.chain(uploads)) {
             self.delete_file(blob.file);
+            if blob.object != 0 {
+                self.records.discarded.entry(now_us).or_default().numbers.push(blob.object);
+            }
         }
+        let age = |then_us: u64| Duration::from_micros(now_us.saturating_sub(then_us));
+        self.records.discarded.retain(|&then_us, _| age(then_us) <= OBJECT_GRACE);
     }
 }

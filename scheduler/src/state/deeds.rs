@@ -3,7 +3,8 @@
 use mayfly_proto::id::key_id;
 use mayfly_proto::public::audit_record::Kind as RecordKind;
 use mayfly_proto::public::change::Change as Kind;
-use mayfly_proto::public::{AuditRecord, Change};
+use mayfly_proto::public::{AuditRecord, Change, UpdateSandboxRequest};
+use mayfly_proto::types::Spec;
 
 use super::State;
 use super::audit::WithTask;
@@ -17,6 +18,17 @@ pub(super) fn deed(action: &str, tenant: &str, detail: &str) -> AuditRecord {
         detail: detail.into(),
         ..AuditRecord::default()
     }
+}
+
+/// Tags may hold anything, so they are only counted.
+fn describe(update: &UpdateSandboxRequest) -> String {
+    let changes = [
+        (update.lifetime_ms != 0).then(|| format!("lifetime: {} ms", update.lifetime_ms)),
+        update.pause_at_end.map(|pauses| format!("pause at end: {pauses}")),
+        update.public_ports.as_ref().map(|public| format!("public ports: {:?}", public.ports)),
+        (!update.tags.is_empty()).then(|| format!("tags changed: {}", update.tags.len())),
+    ];
+    Vec::from_iter(changes.into_iter().flatten()).join("; ")
 }
 
 impl State {
@@ -55,6 +67,20 @@ impl State {
             Op::DeleteSecret(secret) => deed("delete-secret", &secret.tenant, &secret.name),
             Op::Note(note) if note.id.is_empty() => deed(&note.action, &note.tenant, ""),
             Op::Note(note) => deed(&note.action, &note.tenant, "").with_task(&note.id, 0),
+            Op::PutTemplate(put) => {
+                let name = &put.request.as_ref()?.name;
+                let (template, template_digest) = (name.clone(), put.digest.clone());
+                let spec = Some(Spec { template, template_digest, ..Spec::default() });
+                AuditRecord { spec, ..deed("put-template", &put.tenant, name) }
+            }
+            Op::DeleteTemplate(one) => deed("delete-template", &one.tenant, &one.name),
+            Op::Update(update) => self.job_deed("update", &update.id, &describe(update))?,
+            Op::Resume(resume) => self.job_deed("resume", &resume.id, "")?,
+            Op::GiveUpResuming(stop) => self.job_deed("stay-paused", &stop.id, &stop.reason)?,
+            Op::TakeSnapshot(take) => {
+                deed("snapshot", &take.tenant, &take.id).with_task(&take.source.as_ref()?.id, 0)
+            }
+            Op::DeleteSnapshot(one) => deed("delete-snapshot", &one.tenant, &one.name),
             Op::Upgrade(format) => deed("upgrade", "", &format!("format {format}")),
             _ => return None,
         };

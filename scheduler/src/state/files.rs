@@ -9,11 +9,19 @@ const USUAL_RECORD_BYTES: u64 = 256;
 /// How many bytes of a storage quota one byte of the state takes. So the quota bounds memory too.
 const COST_OF_MEMORY: u64 = 256;
 
+/// The storage that a record counts as, given its size beyond the usual.
+pub(super) fn overhead(record_bytes: usize) -> u64 {
+    (USUAL_RECORD_BYTES + record_bytes as u64) * COST_OF_MEMORY
+}
+
 impl State {
     /// `record_bytes` is how much of the state, beyond the usual, lasts as long as the file.
     pub(super) fn create_file(&mut self, tenant: &str, record_bytes: usize) -> u64 {
-        let (number, overhead) =
-            (self.next_number(), (USUAL_RECORD_BYTES + record_bytes as u64) * COST_OF_MEMORY);
+        self.create_file_costing(tenant, overhead(record_bytes))
+    }
+
+    pub(super) fn create_file_costing(&mut self, tenant: &str, overhead: u64) -> u64 {
+        let number = self.next_number();
         if !tenant.is_empty() {
             self.index.account(tenant).stored_bytes += overhead;
         }

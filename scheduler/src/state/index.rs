@@ -8,8 +8,9 @@ use mayfly_proto::public::Quota;
 use mayfly_proto::types::{Resources, Spec};
 use prost::Message;
 
+use super::Host;
 use super::jobs::{Job, JobId};
-use crate::format::{Records, Single};
+use crate::format::{Alias, CachedLayer, Records, Single, Snapshot};
 
 /// Hash maps here are only looked up, so their order never reaches the state.
 #[derive(Debug, Default, PartialEq)]
@@ -63,8 +64,15 @@ impl Account {
 impl Index {
     pub fn of(records: &Records) -> Self {
         let mut index = Self::default();
-        for name in records.tenants.keys() {
-            index.accounts.insert(name.clone(), Account::default());
+        for (name, tenant) in &records.tenants {
+            let overheads = (tenant.templates.values().map(Alias::overhead))
+                .chain(tenant.layers.values().map(CachedLayer::overhead))
+                .chain(tenant.snapshots.values().map(Snapshot::overhead));
+            let account = Account { stored_bytes: overheads.sum(), ..Account::default() };
+            index.accounts.insert(name.clone(), account);
+        }
+        for manifest in records.manifests.values() {
+            index.account(&manifest.tenant).stored_bytes += manifest.overhead();
         }
         for (&number, worker) in &records.workers {
             index.add_worker(&worker.name, number);
@@ -164,12 +172,31 @@ impl Single {
         self.spec.as_ref().expect("admission requires a spec")
     }
 
-    /// All of its spec that bears on where and whether it can start.
+    /// All that bears on where and whether it can start. Which template it has does not.
     pub(crate) fn kind(&self) -> Vec<u8> {
-        match self.spec() {
-            spec if spec.agent.is_empty() => spec.encode_to_vec(),
-            spec => Spec { agent: String::new(), ..spec.clone() }.encode_to_vec(),
+        let mut kind = match self.spec() {
+            spec if spec.agent.is_empty() && spec.template_digest.is_empty() => {
+                spec.encode_to_vec()
+            }
+            spec => {
+                let is_base = spec.template_digest.is_empty();
+                let template = if is_base { spec.template.clone() } else { String::new() };
+                let (agent, template_digest) = Default::default();
+                Spec { template, template_digest, agent, ..spec.clone() }.encode_to_vec()
+            }
+        };
+        // No field's tag starts with a zero.
+        match self.host() {
+            Host::Any => {}
+            Host::Current => kind.push(0),
+            Host::Like(machine) => kind.extend([0].into_iter().chain(machine.bytes())),
         }
+        kind
+    }
+
+    /// When it last asked for a VM.
+    pub(super) fn queued_us(&self) -> u64 {
+        self.admitted.unwrap_or_default().uptime_us.max(self.resumed_us)
     }
 
     pub(crate) fn rank(&self) -> Rank {
@@ -182,5 +209,6 @@ impl Single {
             + self.inputs.as_ref().map_or(0, Message::encoded_len)
             + self.spec().egress.as_ref().map_or(0, Message::encoded_len)
             + self.spec().agent.len()
+            + self.tags.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
     }
 }

@@ -6,16 +6,18 @@
 //!    ├─────────┤
 //!    └─ interrupted: a streamed task, whose gateway knows whether any of it was seen
 //! ```
+//!
+//! A sandbox may also leave its worker by pausing.
 
 use mayfly_proto::fleet::{Attempt, Ended};
 use mayfly_proto::limits::{MAX_ATTEMPTS, MAX_INLINE_BYTES};
 use mayfly_proto::public::Sandbox;
-use mayfly_proto::types::{Exit, Outcome, Outputs, RunResult, Spec};
+use mayfly_proto::types::{Exit, Outcome, Outputs, RunResult, Saved, Spec};
 use tonic::Status;
 
 use super::nodes::restored;
 use super::{Effects, Order, State};
-use crate::format::{Hear, Placement, Records, Try};
+use crate::format::{Hear, Placement, Records, Single, Try};
 
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum JobId {
@@ -37,12 +39,20 @@ pub struct Job<'a> {
     pub is_sandbox: bool,
     /// Its inputs were given ahead, and nobody sees any of it before its result.
     pub is_collected: bool,
+    pub single: Option<&'a Single>,
+    /// What its VM goes on from.
+    pub saved: Option<&'a Saved>,
 }
 
 impl Job<'_> {
     /// Whether it may run again after any amount of it has run.
     pub fn is_repeatable(&self) -> bool {
         self.is_collected && !self.spec.forbids_repeating()
+    }
+
+    /// Unless it is its worker's.
+    pub fn kernel(&self) -> Option<&String> {
+        self.saved.map(|saved| &saved.kernel)
     }
 }
 
@@ -55,6 +65,7 @@ const NEVER_TRIED: &Try = &Try {
     ready: false,
     quarantine: false,
     heard: 0,
+    evicted: false,
 };
 
 impl Records {
@@ -68,9 +79,11 @@ impl Records {
                 shape: 0,
                 policy_version: single.policy_version,
                 latest: single.latest.as_ref().unwrap_or(NEVER_TRIED),
-                admitted_us: single.admitted.unwrap_or_default().uptime_us,
+                admitted_us: single.queued_us(),
                 is_sandbox: single.command.is_none(),
                 is_collected: single.inputs.is_some(),
+                single: Some(single),
+                saved: self.saved(&single.saved),
             }),
             JobId::Batched(number, index) => {
                 let batch = self.batches.get(number)?;
@@ -90,6 +103,8 @@ impl Records {
                     admitted_us: run.admitted_us,
                     is_sandbox: false,
                     is_collected: true,
+                    single: None,
+                    saved: None,
                 })
             }
         }
@@ -148,7 +163,9 @@ impl State {
         let account = &self.index.accounts[job.tenant];
         let allowed =
             self.records.tenants[job.tenant].has_room(account.vms, account.used, job.spec);
+        let (host, info) = (job.single.map(Single::host), self.records.info(worker));
         if job.latest.worker != 0
+            || host.zip(info).is_some_and(|(host, info)| !host.admits(info))
             || !allowed
             || job.spec.egress.is_some() && !self.records.has_egress_on(worker)
             || !self.room_on(worker).is_some_and(|room| job.spec.resources().fits_in(room))
@@ -185,6 +202,7 @@ impl State {
         match (self.records.latest_mut(&id).filter(|latest| latest.worker != 0), &id) {
             (Some(latest), _) => {
                 latest.stop.get_or_insert_with(|| reason.into());
+                latest.evicted = false;
                 effects.orders.push((latest.worker, Order::Stop(id)));
             }
             (None, JobId::Single(id)) => {
@@ -207,6 +225,8 @@ impl State {
                 self.held_by(worker, &attempt).and_then(|id| self.records.latest_mut(&id))
             {
                 latest.ready = true;
+                let single = self.records.singles.get_mut(&attempt.sandbox_id);
+                single.into_iter().for_each(|single| single.is_resuming = false);
                 effects.touched.push(attempt.sandbox_id);
             }
         }
@@ -241,7 +261,7 @@ impl State {
         let now_us = self.time().uptime_us;
         let job = self.records.placed(&id).expect("only a placed job ends a try");
         self.index.vacate(&id, &job);
-        let Ended { exit, start_us, warm, nothing_ran, mut outputs, evidence, .. } = ended;
+        let Ended { exit, start_us, warm, nothing_ran, mut outputs, evidence, paused, .. } = ended;
         let mut exit = exit.unwrap_or_default();
         let fleet_failed =
             |exit: &Exit| matches!(exit.outcome(), Outcome::InfraError | Outcome::Unspecified);
@@ -250,6 +270,19 @@ impl State {
             alerts: exit.alerts,
             ..Exit::because(outcome, reason)
         };
+        let may_rest = job.is_sandbox
+            && evidence.is_none()
+            && (job.latest.stop.is_none() || job.latest.evicted);
+        let paused = paused.filter(|saved| {
+            let (outcome, reason) = match (&job.latest.stop, self.check_saved(job.tenant, saved)) {
+                (Some(reason), _) if !may_rest => (Outcome::Cancelled, reason.clone()),
+                _ if !may_rest => return false,
+                (_, Ok(())) => (Outcome::Cancelled, "the sandbox was paused".into()),
+                (_, Err(flaw)) => (Outcome::InfraError, format!("can't pause: {}", flaw.message())),
+            };
+            exit = overrule(std::mem::take(&mut exit), outcome, &reason);
+            may_rest && outcome == Outcome::Cancelled
+        });
         if !fleet_failed(&exit) && !self.are_whole(job.tenant, outputs.as_ref(), job.is_collected) {
             exit = overrule(exit, Outcome::InfraError, "its output did not reach the store");
         }
@@ -274,6 +307,15 @@ impl State {
             ..self.job_view(&id, &job)
         });
 
+        // No caller reaches a resumed VM before it is ready, so none has seen what is undone here.
+        let is_undone = may_rest
+            && job.single.is_some_and(|single| single.is_resuming)
+            && (nothing_ran || failed);
+        let setback = is_undone.then(|| match nothing_ran {
+            true => exit.reason.clone(),
+            false => format!("{}, and it may have run there for a while", exit.reason),
+        });
+
         let worker = &self.records.workers[&job.latest.worker];
         let info = worker.info.as_ref();
         let result = RunResult {
@@ -282,7 +324,7 @@ impl State {
             attempts: job.latest.count,
             worker: worker.name.clone(),
             isolation: info.map_or(0, |info| info.isolation),
-            kernel: info.map(|info| info.kernel.clone()).unwrap_or_default(),
+            kernel: job.kernel().or(info.map(|info| &info.kernel)).cloned().unwrap_or_default(),
             queue_us: job.latest.placed_us.saturating_sub(job.admitted_us),
             start_us,
             warm,
@@ -313,7 +355,11 @@ impl State {
             JobId::Single(id) if may_retry && !is_sandbox => {
                 self.interrupt_single(id, result, effects)
             }
-            JobId::Single(id) => self.finish_single(id, result, outputs, effects),
+            JobId::Single(id) => match (paused, setback) {
+                (Some(saved), _) => self.pause(id, saved, result.worker, effects),
+                (None, Some(setback)) => self.park(id, setback, effects),
+                (None, None) => self.finish_single(id, result, outputs, effects),
+            },
         }
     }
 

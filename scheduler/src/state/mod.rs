@@ -8,18 +8,26 @@ mod batches;
 mod blobs;
 mod deeds;
 mod files;
+mod fitness;
 mod index;
 mod jobs;
+mod layers;
+mod manifests;
 mod nodes;
 mod policy;
 mod quarantine;
+#[cfg(test)]
+pub(crate) mod recount;
+mod sandboxes;
 mod secrets;
 mod singles;
+mod snapshots;
+mod templates;
 mod tenants;
 #[cfg(test)]
 mod tests;
 mod upgrade;
-pub(crate) mod views;
+mod views;
 
 use std::collections::BTreeMap;
 
@@ -32,11 +40,13 @@ use tonic::Status;
 
 pub(crate) use self::audit::Stretch;
 pub use self::audit::describe_queued;
-pub(crate) use self::blobs::no_such_blob;
+pub(crate) use self::blobs::{OBJECT_GRACE, no_such_blob};
+pub use self::fitness::Host;
+pub(crate) use self::fitness::suits;
 pub(crate) use self::index::{Account, Index};
 pub(crate) use self::jobs::JobId;
-pub(crate) use self::singles::reused_key;
-pub use self::singles::short_hash;
+pub use self::sandboxes::lay_tags;
+pub use self::singles::{reused_key, short_hash};
 pub use self::tenants::DEFAULT_TENANT;
 use crate::format::command::Op;
 use crate::format::{self, Command, Entry, JoinToken, Records, Scheduler, Time};
@@ -143,7 +153,7 @@ impl State {
     fn execute(&mut self, op: Option<Op>, key: String, effects: &mut Effects) -> Reply {
         // Skipping it would part this replica from those that understand it.
         match op.expect("the log holds a command from a newer release; upgrade this scheduler") {
-            Op::Submit(submit) => self.submit(submit, key)?,
+            Op::Submit(submit) => self.submit(submit, key, effects)?,
             Op::Stop(stop) => self.stop(JobId::Single(stop.id), &stop.reason, effects),
             Op::Decide(decide) => self.decide(decide, effects),
             Op::CreateBatch(batch) => return self.create_batch(batch, key),
@@ -165,7 +175,10 @@ impl State {
                 self.records.join_tokens.retain(|_, token| token.expires_unix_ms > unix_ms);
                 self.expire_history(sweep.retention_us);
                 self.expire_batches(uptime_us.saturating_sub(sweep.retention_us), effects);
-                self.expire_blobs();
+                self.expire_templates();
+                let short = self.tenants_short_of_storage();
+                self.expire_blobs(sweep.retention_us, &short);
+                self.expire_layers(sweep.retention_us, &short);
                 self.expire_audit(sweep.audit_retention_us);
             }
             Op::Upgrade(format) => self.upgrade(format),
@@ -176,6 +189,14 @@ impl State {
             Op::DeleteSecret(secret) => self.delete_secret(secret, effects)?,
             Op::Testify(testimony) => return self.testify(testimony, effects),
             Op::Note(_) => {}
+            Op::PutTemplate(put) => self.put_template(put)?,
+            Op::DeleteTemplate(named) => self.delete_template(named),
+            Op::Remember(layers) => self.remember(layers)?,
+            Op::Update(update) => return self.update(update, effects),
+            Op::Resume(resume) => self.resume(resume, effects)?,
+            Op::GiveUpResuming(stop) => self.give_up_resuming(stop, effects),
+            Op::TakeSnapshot(snapshot) => self.take_snapshot(snapshot)?,
+            Op::DeleteSnapshot(named) => self.delete_snapshot(named)?,
         }
         Ok(String::new())
     }

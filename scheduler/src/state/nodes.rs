@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::deeds::deed;
 use super::{Effects, JobId, Order, State};
-use crate::format::{Greet, Scheduler, Worker};
+use crate::format::{Greet, Scheduler, Stop, Worker};
 
 const MAX_SCHEDULERS: usize = 9;
 const MAX_WORKERS: u32 = 20_000;
@@ -214,7 +214,14 @@ impl State {
                         .push((worker, Order::Forget(self.records.attempt(&id, job.latest))));
                     self.fail_try(id, reason.clone(), false, effects);
                 }
-                None => self.stop(id, &reason, effects),
+                None => {
+                    let is_spared = self.records.placed(&id).is_some_and(|job| {
+                        job.is_sandbox && (job.latest.stop.is_none() || job.latest.evicted)
+                    });
+                    self.stop(id.clone(), &reason, effects);
+                    let latest = self.records.latest_mut(&id);
+                    latest.into_iter().for_each(|latest| latest.evicted = is_spared);
+                }
             }
         }
         Ok(())
@@ -283,7 +290,11 @@ impl State {
             single.is_waiting() && (single.inputs.is_none() || single.spec().forbids_repeating())
         });
         for id in Vec::from_iter(unsafe_to_start.map(|(id, _)| id.clone())) {
-            self.withdraw_single(&id, restored(), &mut effects);
+            if self.records.singles[&id].is_resuming {
+                self.give_up_resuming(Stop { id, reason: restored().reason }, &mut effects);
+            } else {
+                self.withdraw_single(&id, restored(), &mut effects);
+            }
         }
         self.write_audit(&mut effects);
         (raft_id, effects)

@@ -42,29 +42,29 @@ impl Records {
     /// `None` if it is all defaults.
     pub(crate) fn policy(&self, job: &Job) -> Option<Policy> {
         let tenant = &self.tenants[job.tenant];
-        let (version, reactions) = (job.policy_version, tenant.reactions);
+        let offline = Policy {
+            version: job.policy_version,
+            reactions: tenant.reactions,
+            ends_unix_ms: job.single.filter(|one| one.is_renewed).map_or(0, |one| one.ends_unix_ms),
+            pause_at_end: job.single.is_some_and(|single| single.pause_at_end),
+            ..Policy::default()
+        };
         let Some(egress) = &job.spec.egress else {
-            return (version != 0 || reactions.is_some()).then(|| Policy {
-                version,
-                reactions,
-                ..Policy::default()
-            });
+            return (offline != Policy::default()).then_some(offline);
         };
         let grant = tenant.grant(Privilege::Egress, self.time.unwrap_or_default().unix_ms);
         let secrets = egress.secrets.iter().filter_map(|name| tenant.secrets.get(name));
         Some(Policy {
-            version,
             egress: Some(egress.clone()),
             ceiling: grant.map(|grant| grant.allow.clone()).unwrap_or_default(),
             ceiling_expires_unix_ms: grant.map_or(0, |grant| grant.expires_unix_ms),
             secrets: secrets.map(|sealed| sealed.rules().clone()).collect(),
-            reactions,
+            ..offline
         })
     }
 
     pub(super) fn has_egress_on(&self, worker: u32) -> bool {
-        let info = self.workers.get(&worker).and_then(|worker| worker.info.as_ref());
-        info.is_some_and(|info| info.has_egress)
+        self.info(worker).is_some_and(|info| info.has_egress)
     }
 }
 
@@ -94,31 +94,17 @@ impl State {
         key: String,
         effects: &mut Effects,
     ) -> Reply {
-        let old = self.records.singles.get(&id);
-        let old = old.ok_or_else(|| Status::failed_precondition(format!("{id} has ended")))?;
-        if old.command.is_some() {
-            return Err(Status::failed_precondition(format!(
-                "{id} is a task, and only a sandbox's egress can change"
-            )));
-        }
-        let spec = Some(Spec { egress, ..old.spec().clone() });
-        let new = Single { spec, policy_version: old.policy_version + 1, ..old.clone() };
-        let worker = old.latest.as_ref().map_or(0, |latest| latest.worker);
-        if old.is_waiting() {
-            self.index.accounts[&new.tenant].check_lanes(&new)?;
-            self.index.dequeue(old);
-            self.index.enqueue(&id, &new);
-        } else if self.records.has_egress_on(worker) {
-            effects.orders.push((worker, Order::Police(JobId::Single(id.clone()))));
-        } else {
+        let old = self.live_sandbox(&id)?;
+        if old.worker() != 0 && !self.records.has_egress_on(old.worker()) {
             return Err(Status::failed_precondition(format!(
                 "{id} is on a worker whose release gives VMs no network; make a new sandbox"
             )));
         }
-        let version = new.policy_version;
-        self.records.track_agent(&new.tenant, &key, new.spec());
-        self.records.singles.insert(id.clone(), new);
+        let (tenant, spec) = (old.tenant.clone(), Spec { egress, ..old.spec().clone() });
+        let new = Single { spec: Some(spec.clone()), ..old.clone() };
+        let version = self.replace_sandbox(&id, new, effects)?;
+        self.records.track_agent(&tenant, &key, &spec);
         self.audit_policy(&JobId::Single(id), key, effects);
-        Ok(version.to_string())
+        Ok(version)
     }
 }

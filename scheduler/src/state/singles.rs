@@ -1,12 +1,15 @@
 //! Sandboxes, and tasks that are in no batch. Once ended, they move to the history files.
 
 use mayfly_proto::limits::MIB;
+use mayfly_proto::public::AuditRecord;
 use mayfly_proto::types::{Exit, Outputs, RunResult};
 use prost::Message;
 use tonic::Status;
 
+use super::audit::WithTask;
+use super::deeds::deed;
 use super::{Account, Effects, JobId, Order, State};
-use crate::format::{Decide, Finished, Segment, Single, Submit, Try};
+use crate::format::{Decide, Finished, Segment, Single, Source, Submit, Try};
 
 /// How far a gateway's index of the history may lag when it submits.
 const RECENT_IDS: u64 = 1 << 14;
@@ -18,7 +21,7 @@ const SEGMENTS_PER_RETENTION: u64 = 8;
 
 impl Single {
     pub fn is_waiting(&self) -> bool {
-        self.latest.as_ref().is_none_or(|latest| latest.worker == 0) && self.interrupted.is_none()
+        self.worker() == 0 && self.interrupted.is_none() && !self.paused
     }
 }
 
@@ -37,16 +40,18 @@ pub fn short_hash(bytes: impl AsRef<[u8]>) -> u64 {
     u64::from_le_bytes(*blake3::hash(bytes.as_ref()).as_bytes().first_chunk().expect("32 bytes"))
 }
 
-pub(crate) fn reused_key() -> Status {
+pub fn reused_key() -> Status {
     Status::already_exists("that idempotency key was used for a different request")
 }
 
 impl State {
-    /// `Aborted` means that the id may have ended meanwhile, and the caller must look again.
+    /// `Aborted` means that the id may have ended meanwhile, or the template changed, and the
+    /// caller must look again.
     pub(super) fn submit(
         &mut self,
-        Submit { id, single, checked_through }: Submit,
+        Submit { id, single, checked_through, source, siblings }: Submit,
         key: String,
+        effects: &mut Effects,
     ) -> Result<(), Status> {
         let mut single = single
             .filter(|single| single.spec.is_some())
@@ -73,7 +78,11 @@ impl State {
         {
             return Err(Status::aborted("the history has moved on"));
         }
-        self.admit(&single.tenant, 1)?;
+        match source.as_ref().and_then(|source| source.saved.as_ref()) {
+            Some(saved) => self.check_source(&single.tenant, single.spec(), saved)?,
+            None => self.check_pin(&single.tenant, single.spec())?,
+        }
+        self.admit(&single.tenant, u32::try_from(1 + siblings.len()).unwrap_or(u32::MAX))?;
         let account = &self.index.accounts[&single.tenant];
         let waiting: usize = account.lanes.values().map(|lane| lane.len()).sum();
         if account.queued_bytes as u64 + waiting as u64 * OVERHEAD_BYTES >= MAX_QUEUED_BYTES {
@@ -87,19 +96,43 @@ impl State {
         blobs.iter().for_each(|key| self.hold_blob(key));
         self.records.track_agent(&single.tenant, &key, single.spec());
         single.key = self.key_to_keep(key);
-        (single.order, single.admitted) = (self.next_number(), self.records.time);
-        self.index.enqueue(&id, &single);
-        self.records.singles.insert(id, single);
+        let Some(Source { id: original, saved, worker }) = source else {
+            self.enrol(id, single);
+            return Ok(());
+        };
+        single.saved = self.keep_saved(&single.tenant, saved.unwrap_or_default());
+        (single.saved_on, single.is_copy) = (worker, true);
+        for id in [id].into_iter().chain(siblings) {
+            if !self.records.singles.contains_key(&id) {
+                let record = deed("fork", &single.tenant, &original).with_task(&id, 0);
+                effects.audit.add(AuditRecord { key: single.key.clone(), ..record });
+                self.enrol(id, single.clone());
+            }
+        }
+        // Each copy holds it now.
+        self.release_manifest(&single.saved);
         Ok(())
     }
 
+    fn enrol(&mut self, id: String, mut single: Single) {
+        self.hold_manifest(&single.spec().template_digest);
+        self.hold_manifest(&single.saved);
+        (single.order, single.admitted) = (self.next_number(), self.records.time);
+        self.index.enqueue(&id, &single);
+        self.records.singles.insert(id, single);
+    }
+
     pub(super) fn start_single(&mut self, id: &str, latest: Try, effects: &mut Effects) -> bool {
+        let unix_ms = self.time().unix_ms;
         let Some(single) = self.records.singles.get_mut(id).filter(|single| single.is_waiting())
         else {
             return false;
         };
         self.index.dequeue(single);
         single.latest = Some(latest);
+        if single.command.is_none() {
+            (single.ends_unix_ms, single.is_renewed) = (unix_ms + single.lifetime_ms, false);
+        }
         effects.touched.push(id.into());
         true
     }
@@ -150,10 +183,10 @@ impl State {
         let result = RunResult {
             exit: Some(exit),
             attempts: single.latest.as_ref().map_or(0, |latest| latest.count),
-            queue_us: self
-                .time()
-                .uptime_us
-                .saturating_sub(single.admitted.unwrap_or_default().uptime_us),
+            queue_us: match single.paused {
+                true => 0,
+                false => self.time().uptime_us.saturating_sub(single.queued_us()),
+            },
             ..RunResult::default()
         };
         self.finish_single(id.into(), result, Some(Outputs::default()), effects);
@@ -167,6 +200,8 @@ impl State {
         effects: &mut Effects,
     ) {
         let single = self.records.singles.remove(&id).expect("only a live single finishes");
+        self.release_manifest(&single.spec().template_digest);
+        self.release_manifest(&single.saved);
         let inputs = single.inputs.iter().flat_map(|inputs| inputs.blobs());
         self.blob_keys(&single.tenant, inputs)
             .iter()
@@ -191,6 +226,7 @@ impl State {
             attempt: single.latest.unwrap_or_default().number,
             result: Some(RunResult { id: id.clone(), ..result }),
             outputs,
+            tags: single.tags,
         };
         let record = finished.encode_to_vec();
         self.append(segment.file, &record, effects);

@@ -83,6 +83,10 @@ impl State {
             .ok_or_else(|| Status::not_found(format!("there is no tenant {name:.64?}")))
     }
 
+    pub(crate) fn check_storage(&self, tenant: &str) -> Result<(), Status> {
+        self.records.tenants[tenant].check_storage(&self.index.accounts[tenant])
+    }
+
     /// Whether the tenant may queue this many more, and store any more.
     pub(super) fn admit(&mut self, tenant: &str, count: u32) -> Result<(), Status> {
         let quota = self.tenant_mut(tenant)?.quota.unwrap_or_default();
@@ -93,7 +97,7 @@ impl State {
                 "{count} more would pass the tenant's quota of {most} queued tasks, of which {queued} are in use"
             )));
         }
-        self.records.tenants[tenant].check_storage(account)
+        self.check_storage(tenant)
     }
 
     pub(super) fn administer(

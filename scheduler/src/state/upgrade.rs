@@ -5,16 +5,23 @@ use mayfly_proto::public::change::Change as Kind;
 use mayfly_proto::types::{Reactions, Spec};
 use tonic::Status;
 
-use super::State;
-use crate::format::VERSION;
+use super::{Host, State};
 use crate::format::command::Op;
+use crate::format::{Single, VERSION};
 
 impl Op {
     /// Whether a leader of format 1 would log something else in its place.
     pub(crate) fn needs_upgrade(&self) -> bool {
-        let is_new = |spec: &Spec| spec.egress.is_some() || !spec.agent.is_empty();
+        let is_new = |spec: &Spec| {
+            spec.egress.is_some() || !spec.agent.is_empty() || !spec.template_digest.is_empty()
+        };
+        let asks_more = |one: &Single| {
+            one.spec.iter().any(is_new) || !one.tags.is_empty() || one.host() != Host::Any
+        };
         match self {
-            Self::Submit(submit) => submit.single.iter().flat_map(|one| &one.spec).any(is_new),
+            Self::Submit(submit) => submit.single.iter().any(asks_more),
+            Self::AddTasks(add) => add.needs_current,
+            Self::StoreBlob(piece) => piece.in_bucket,
             Self::CreateBatch(batch) => batch.shapes.iter().any(is_new),
             Self::Administer(change) => match &change.change {
                 Some(Kind::SetTenant(tenant)) => {
@@ -36,6 +43,14 @@ impl Op {
                     | Self::DeleteSecret(_)
                     | Self::Testify(_)
                     | Self::Note(_)
+                    | Self::PutTemplate(_)
+                    | Self::DeleteTemplate(_)
+                    | Self::Remember(_)
+                    | Self::Update(_)
+                    | Self::Resume(_)
+                    | Self::GiveUpResuming(_)
+                    | Self::TakeSnapshot(_)
+                    | Self::DeleteSnapshot(_)
             ),
         }
     }

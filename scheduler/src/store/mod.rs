@@ -13,6 +13,7 @@
 
 mod archive;
 pub mod backup;
+pub(crate) mod bucket;
 mod history;
 mod keyring;
 pub(crate) mod parcels;

@@ -1,0 +1,167 @@
+//! Creating sandboxes and changing them, and pausing and resuming them.
+
+use mayfly_proto::fleet::SaveRequest;
+use mayfly_proto::fleet::worker_client::WorkerClient;
+use mayfly_proto::limits::{Invalid, LIFETIME_MS, require};
+use mayfly_proto::public::{
+    CreateSandboxRequest, ResumeRequest, Sandbox, SandboxState, UpdateSandboxRequest,
+};
+use mayfly_proto::types::{Outcome, Saved};
+use mayfly_scheduler::Found;
+use mayfly_scheduler::format::command::Op;
+use mayfly_scheduler::format::{Single, Stop};
+use mayfly_scheduler::state::lay_tags;
+use tonic::Status;
+
+use crate::Gateway;
+use crate::auth::Caller;
+use crate::singles::has_ended;
+use crate::workers::Target;
+
+const MAX_PUBLIC_PORTS: usize = 64;
+
+fn check_ports(ports: &mut Vec<u32>) -> Result<(), Invalid> {
+    ports.sort_unstable();
+    ports.dedup();
+    let is_port = |port: &u32| (1..=u16::MAX.into()).contains(port);
+    require(ports.len() <= MAX_PUBLIC_PORTS && ports.iter().all(is_port), || {
+        format!("a sandbox has at most {MAX_PUBLIC_PORTS} public ports, each from 1 to 65535")
+    })
+}
+
+/// Zero is left for the sandbox's own lifetime to replace.
+pub fn check_lifetime(lifetime_ms: u64) -> Result<(), Invalid> {
+    LIFETIME_MS.resolve(lifetime_ms).map(drop)
+}
+
+impl Gateway {
+    pub async fn create_sandbox(
+        &self,
+        caller: &Caller,
+        mut request: CreateSandboxRequest,
+    ) -> Result<Sandbox, Status> {
+        check_ports(&mut request.public_ports)?;
+        let single = Single {
+            spec: request.spec,
+            lifetime_ms: LIFETIME_MS.resolve(request.lifetime_ms)?,
+            priority: request.priority,
+            tags: lay_tags(Default::default(), request.tags)?,
+            pause_at_end: request.pause_at_end,
+            public_ports: request.public_ports,
+            ..Single::default()
+        };
+        let key = &request.idempotency_key;
+        let id = match request.snapshot.as_str() {
+            "" => self.submit(caller, key, single).await?,
+            snapshot => self.submit_copy(caller, key, single, snapshot).await?,
+        };
+        self.await_start(caller, &id).await
+    }
+
+    /// One whose lifetime was short may have paused or ended by the time that it is seen.
+    pub async fn await_start(&self, caller: &Caller, id: &str) -> Result<Sandbox, Status> {
+        let has_started = |state| matches!(state, SandboxState::Running | SandboxState::Paused);
+        match self.await_state(caller, id, has_started).await? {
+            Found::Live(sandbox) => Ok(sandbox),
+            Found::Finished(finished) => {
+                let sandbox = Sandbox::from(*finished);
+                match &sandbox.exit {
+                    Some(exit) if exit.outcome() == Outcome::Timeout => Ok(sandbox),
+                    exit => Err(has_ended(id, exit.as_ref())),
+                }
+            }
+        }
+    }
+
+    pub async fn get_sandbox(&self, caller: &Caller, id: &str) -> Result<Sandbox, Status> {
+        Ok(match self.look_at(caller, id).await? {
+            Found::Live(sandbox) => sandbox,
+            Found::Finished(finished) => self.with_evidence((*finished).into()),
+        })
+    }
+
+    /// The record of a sandbox that has not ended.
+    pub async fn record_of(&self, caller: &Caller, id: &str) -> Result<Single, Status> {
+        match self.scheduler.find(&caller.tenant, id, |_, single| single.clone()).await? {
+            Found::Live(single) if single.command.is_none() => Ok(single),
+            Found::Live(_) => {
+                Err(Status::failed_precondition(format!("{id} is a task, and not a sandbox")))
+            }
+            Found::Finished(ended) => {
+                Err(has_ended(id, ended.result.unwrap_or_default().exit.as_ref()))
+            }
+        }
+    }
+
+    pub async fn update_sandbox(
+        &self,
+        caller: &Caller,
+        mut request: UpdateSandboxRequest,
+    ) -> Result<Sandbox, Status> {
+        let id = request.id.clone();
+        check_lifetime(request.lifetime_ms)?;
+        request.public_ports.iter_mut().try_for_each(|public| check_ports(&mut public.ports))?;
+        lay_tags(self.record_of(caller, &id).await?.tags, request.tags.clone())?;
+        let version = self.scheduler.propose(&caller.key, Op::Update(request)).await?;
+        match version.parse().expect("the answer is a version") {
+            0 => {}
+            version => self.await_policy(caller, &id, version).await?,
+        }
+        self.get_sandbox(caller, &id).await
+    }
+
+    /// `None` if the sandbox is paused, or pauses meanwhile.
+    pub async fn save(
+        &self,
+        caller: &Caller,
+        id: &str,
+        pause: bool,
+    ) -> Result<Option<(Saved, Target)>, Status> {
+        let save = |mut worker: WorkerClient<_>, attempt| async move {
+            let request = SaveRequest { attempt: Some(attempt), pause };
+            worker.save(request).await
+        };
+        self.call_unless_paused(caller, id, save).await
+    }
+
+    pub async fn pause_sandbox(&self, caller: &Caller, id: &str) -> Result<Sandbox, Status> {
+        let single = self.record_of(caller, id).await?;
+        if !single.paused {
+            self.note(caller, "pause", &caller.tenant, id).await?;
+        }
+        if single.is_resuming {
+            let stop = Stop { id: id.into(), reason: "it was paused again".into() };
+            self.scheduler.propose(&caller.key, Op::GiveUpResuming(stop)).await?;
+        }
+        if let Some((_, target)) = self.save(caller, id, true).await? {
+            self.await_leaving(caller, &target, &mut self.scheduler.watch(id)).await?;
+        }
+        self.live_sandbox(caller, id).await
+    }
+
+    pub async fn resume_sandbox(
+        &self,
+        caller: &Caller,
+        request: ResumeRequest,
+    ) -> Result<Sandbox, Status> {
+        check_lifetime(request.lifetime_ms)?;
+        let id = request.id.clone();
+        let stays_paused = |code, reason: &str| {
+            Status::new(code, format!("can't resume {id}, which stays paused: {reason}"))
+        };
+        let single = self.record_of(caller, &id).await?;
+        if single.paused {
+            let runnable =
+                self.scheduler.check_runnable(&caller.tenant, single.spec(), single.host()).await;
+            runnable.map_err(|refusal| stays_paused(refusal.code(), refusal.message()))?;
+            self.scheduler.propose(&caller.key, Op::Resume(request)).await?;
+        }
+        let sandbox = self.await_start(caller, &id).await?;
+        match self.scheduler.state().records.singles.get(&id) {
+            Some(single) if !single.setback.is_empty() => {
+                Err(stays_paused(tonic::Code::FailedPrecondition, &single.setback))
+            }
+            _ => Ok(sandbox),
+        }
+    }
+}
