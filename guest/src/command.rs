@@ -22,7 +22,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
 use crate::cgroup::Cgroup;
-use crate::exchange::Exchange;
+use crate::exchange::{Exchange, FRAME_CHUNKS};
 use crate::launcher::{CANNOT_RUN, Job};
 use crate::process::{Children, Process};
 use crate::terminal::{self, Terminal};
@@ -236,7 +236,8 @@ impl Run<'_> {
     async fn read(&self, pipe: &mut pipe::Receiver, output: Option<(Stream, u64)>) {
         let Some((stream, limit)) = output else { return };
         let mut watcher = self.exchange.subscribe();
-        let mut buffer = Vec::with_capacity(MAX_CHUNK);
+        let chunks = if stream == Stream::FilesOut { FRAME_CHUNKS } else { 1 };
+        let mut buffer = Vec::with_capacity(chunks * MAX_CHUNK);
         while pipe.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
             self.exchange.send_modify(|exchange| exchange.write(stream, &buffer, limit));
             buffer.clear();

@@ -13,6 +13,8 @@ use crate::freezer;
 
 /// Input is acknowledged in steps, to save messages. So is stdin that has run dry.
 const ACK_STEP: u64 = WINDOW / 4;
+/// As many as the worker takes.
+pub const FRAME_CHUNKS: usize = OUTPUTS.len();
 /// They wait only until the process has started.
 const MAX_NUDGES: usize = 64;
 
@@ -128,6 +130,11 @@ impl Exchange {
             || if self.connected { self.unattended && starved } else { output_full || starved }
     }
 
+    pub fn was_bulky(&self) -> bool {
+        INPUTS.iter().any(|&stream| self.inputs[stream].received > WINDOW)
+            || OUTPUTS.iter().any(|&stream| self.outputs[stream].pushed() > WINDOW)
+    }
+
     fn has_output(&self) -> bool {
         OUTPUTS.iter().any(|&stream| self.outputs[stream].has_unsent())
     }
@@ -154,9 +161,10 @@ impl Exchange {
                 frame.input_acks.push(Ack { stream: stream.into(), offset: inbox.acked });
             }
         }
-        frame
-            .output
-            .extend(OUTPUTS.iter().filter_map(|&stream| self.outputs[stream].next_chunk(stream)));
+        // The streams take turns, and one that is alone fills the frame.
+        let turns = OUTPUTS.iter().cycle().take(OUTPUTS.len() * FRAME_CHUNKS);
+        let chunks = turns.filter_map(|&stream| self.outputs[stream].next_chunk(stream));
+        frame.output.extend(chunks.take(FRAME_CHUNKS));
         if !self.has_output() {
             frame.exit.clone_from(&self.exit);
             self.told.exit = self.exit.is_some();

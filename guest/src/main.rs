@@ -16,6 +16,7 @@ mod channel;
 mod command;
 mod exchange;
 mod freezer;
+mod heap;
 mod identity;
 mod launcher;
 mod layout;

@@ -25,7 +25,7 @@ use crate::root::Root;
 use crate::tripwires::{self, Tripwires};
 use crate::trust::Trust;
 use crate::tunnel::Tunnels;
-use crate::{cgroup, channel, freezer, identity};
+use crate::{cgroup, channel, freezer, heap, identity};
 
 type Shared = watch::Sender<Exchange>;
 
@@ -197,6 +197,9 @@ impl Machine {
 
     fn forget(&self, id: &str, exchange: &mut Exchange) {
         self.commands.lock().remove(id);
+        if exchange.was_bulky() {
+            heap::trim_soon();
+        }
         exchange.abandon();
     }
 

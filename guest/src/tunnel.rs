@@ -16,6 +16,7 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::{Semaphore, mpsc};
 use tonic::{Status, Streaming};
 
+use crate::heap;
 use crate::service::STREAM_WINDOW;
 
 const MAX_TUNNELS: u64 = 1024;
@@ -56,6 +57,7 @@ impl Tunnels {
                 },
             }
             drop(place);
+            heap::trim_soon();
         });
         Ok(Box::pin(stream::poll_fn(move |context| replies.poll_recv(context))))
     }
