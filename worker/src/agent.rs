@@ -78,6 +78,7 @@ impl Agent {
         let window = u32::try_from(WINDOW)?;
         let channel = Endpoint::from_static("http://agent")
             .initial_stream_window_size(window)
+            .max_frame_size(window)
             // The largest, so that stalled tunnels hold up nothing else. Their number bounds the memory.
             .initial_connection_window_size(i32::MAX.cast_unsigned())
             .http2_keep_alive_interval(SILENCE)

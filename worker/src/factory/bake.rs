@@ -54,7 +54,7 @@ impl Factory {
             (file::STATE, &draft.state, Access::Write),
             (file::DISK, &draft.disk, Access::Write),
         ];
-        jail.furnish(&files, self.limits(spec)).await?;
+        jail.furnish(&files, Some(self.limits(spec))).await?;
         while_alive(&jail, STEP_LIMIT, self.driver.boot(&jail, spec)).await?;
         let warming = Duration::from_millis(
             root.template.as_ref().map_or(0, |template| template.ready_timeout_ms),

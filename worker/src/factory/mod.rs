@@ -20,7 +20,7 @@ use tokio::time::timeout;
 
 use crate::agent::Agent;
 use crate::egress::Wire;
-use crate::image::{Images, Root, Unfit};
+use crate::image::{self, Images, Root, Unfit};
 use crate::jail::{Access, Jail, Jails, Limits};
 use crate::snapshot::{self, Snapshot, Store, sparse};
 use crate::vmm::{Driver, file};
@@ -74,7 +74,8 @@ impl Factory {
         setting
             .update(machine.as_bytes())
             .update(images.kernel.digest.as_bytes())
-            .update(images.agent);
+            .update(images.agent)
+            .update(image::PICK_MODULES.as_bytes());
         let (mkfs, snapshots) = (host::require_program("mke2fs")?, Arc::new(snapshots));
         Ok(Self {
             driver,
@@ -167,7 +168,7 @@ impl Factory {
             (file::STATE, &snapshot.state, Access::Read),
             (file::DISK, &disk, Access::Write),
         ];
-        jail.furnish(&files, self.limits(spec)).await?;
+        jail.furnish(&files, Some(self.limits(spec))).await?;
         Ok(Staged { jail, snapshot, is_new_machine: true })
     }
 
@@ -239,7 +240,7 @@ impl Factory {
             if jail.shared(name).is_err() {
                 let file = snapshot::create_for_vmm(&jail.private_path(name))?;
                 file.set_len(length)?;
-                jail.furnish(&[(name, &file, Access::Write)], self.limits(spec)).await?;
+                jail.furnish(&[(name, &file, Access::Write)], None).await?;
             }
         }
         let limit = STEP_LIMIT + Duration::from_millis(50 * spec.memory_mib);

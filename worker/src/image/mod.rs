@@ -25,7 +25,7 @@ use crate::host;
 
 const KERNEL_FILE: &str = "vmlinuz";
 const TEMPLATE_FILE: &str = "root.erofs";
-const PICK_MODULES: &str = include_str!("pick-modules.sh");
+pub(crate) const PICK_MODULES: &str = include_str!("pick-modules.sh");
 
 /// Builds whatever the cache lacks, and returns the cache's folder.
 pub fn prepare() -> Result<PathBuf> {

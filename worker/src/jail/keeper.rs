@@ -172,7 +172,7 @@ impl<'a> Keeper<'a> {
                     self.share(plain(name)?, file, *access)
                         .with_context(|| format!("can't share {name}"))?;
                 }
-                self.limit(limits)?;
+                limits.map_or(Ok(()), |limits| self.limit(limits))?;
             }
             KeeperRequest::Start { args } => {
                 ensure!(self.vmm.is_none(), "the VMM has already started");

@@ -251,8 +251,12 @@ impl Jail {
         self.claim.path(name)
     }
 
-    /// Shows files to the VMM under [`FILES`], and sets its limits.
-    pub async fn furnish(&self, files: &[(&str, &File, Access)], limits: Limits) -> Result<()> {
+    /// Shows files to the VMM under [`FILES`], and perhaps sets its limits.
+    pub async fn furnish(
+        &self,
+        files: &[(&str, &File, Access)],
+        limits: Option<Limits>,
+    ) -> Result<()> {
         let fds = files.iter().map(|(_, file, _)| file.try_clone()).collect::<Result<_, _>>()?;
         let files = files.iter().map(|&(name, _, access)| (name.into(), access)).collect();
         self.claim.ask_keeper(KeeperRequest::Furnish { files, limits }, fds).await.map(drop)

@@ -39,7 +39,7 @@ pub enum KeeperRequest {
     /// Answered with the [`SOCKETS`] folder and the keeper's pidfd.
     Open,
     /// Comes with one file for each name.
-    Furnish { files: Vec<(String, Access)>, limits: Limits },
+    Furnish { files: Vec<(String, Access)>, limits: Option<Limits> },
     /// May come with the guest's memory, as the VMM's stdin.
     Start { args: Vec<String> },
     /// Answered with the sockets that hear the guest.

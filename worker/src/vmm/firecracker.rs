@@ -166,6 +166,8 @@ impl Api {
         let socket = jail.pin(CONTROL_SOCKET)?;
         let client = reqwest::Client::builder()
             .unix_socket(path_of(&socket))
+            // Or it would read the host's authorities for every VM.
+            .tls_certs_only([])
             .redirect(reqwest::redirect::Policy::none());
         Ok(Self { client: client.build()?, _socket: socket })
     }
