@@ -237,7 +237,7 @@ impl Factory {
     ) -> Result<(File, File)> {
         // The VMM keeps adding to the same files, so a save that fails later loses no page.
         for (name, length) in [(file::WRITTEN, spec.memory_mib * MIB), (file::NEW_STATE, 0)] {
-            if jail.shared(name).is_err() {
+            if jail.shared(name).await.is_err() {
                 let file = snapshot::create_for_vmm(&jail.private_path(name))?;
                 file.set_len(length)?;
                 jail.furnish(&[(name, &file, Access::Write)], None).await?;

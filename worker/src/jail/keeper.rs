@@ -165,6 +165,7 @@ impl<'a> Keeper<'a> {
                 let keeper = pidfd_open(rustix::process::getpid(), PidfdFlags::empty())?;
                 return Ok(vec![self.sockets.try_clone()?.into(), keeper]);
             }
+            KeeperRequest::Files => return Ok(vec![self.files.try_clone()?.into()]),
             KeeperRequest::Listen => return self.network.open_sockets(),
             KeeperRequest::Inspect { freeze } => return self.inspect(freeze),
             KeeperRequest::Furnish { files, limits } => {

@@ -281,8 +281,14 @@ impl Jail {
     }
 
     /// A file that the jail has been furnished with, even if it has since been deleted.
-    pub fn shared(&self, name: &str) -> io::Result<File> {
-        File::open(path_of(&self.sockets).join("..").join(FILES).join(name))
+    pub async fn shared(&self, name: &str) -> Result<File> {
+        let folder = self
+            .claim
+            .ask_keeper(KeeperRequest::Files, Vec::new())
+            .await?
+            .pop()
+            .context("a wrong answer")?;
+        Ok(File::open(path_of(&folder).join(name))?)
     }
 
     /// One of the VMM's sockets. A link in its place must not lead the worker to a socket of the host's.

@@ -42,6 +42,8 @@ pub enum KeeperRequest {
     Furnish { files: Vec<(String, Access)>, limits: Option<Limits> },
     /// May come with the guest's memory, as the VMM's stdin.
     Start { args: Vec<String> },
+    /// Answered with the [`FILES`] folder.
+    Files,
     /// Answered with the sockets that hear the guest.
     Listen,
     /// Answered with the files of an `Inspection`. It may first stop the VMM for good.

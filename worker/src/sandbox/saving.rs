@@ -88,9 +88,10 @@ impl Sandbox {
         around: &Surroundings,
     ) -> Result<Packed> {
         let (factory, depot) = (&around.pool.factory, Arc::clone(&around.depot));
-        let from = |name| jail.shared(name).context("an earlier release of Mayfly started it");
+        let from =
+            async |name| jail.shared(name).await.context("an earlier release of Mayfly started it");
         let (memory, disk, root) =
-            (from(file::MEMORY)?, from(file::ORIGIN)?, from(file::TEMPLATE)?);
+            (from(file::MEMORY).await?, from(file::ORIGIN).await?, from(file::TEMPLATE).await?);
         let root = Some(root).filter(|_| self.template.is_none());
         let origin = self.saved.clone().unwrap_or_else(|| {
             let inode = |file: &File| file.metadata().map(|meta| meta.ino()).ok();

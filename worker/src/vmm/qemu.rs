@@ -26,7 +26,8 @@ use crate::snapshot::{Snapshot, sparse};
 use crate::{blocking, host};
 
 const MIGRATION_SOCKET: &str = "migration";
-const HANG_UP_PATIENCE: Duration = Duration::from_secs(1);
+/// QEMU tells of at most one change of a port each second, so the news may not come.
+const HANG_UP_PATIENCE: Duration = Duration::from_millis(80);
 const MAX_LINE_BYTES: u64 = 64 << 10;
 const SEALED_SNAPSHOTS_KEPT: usize = 4;
 
