@@ -13,6 +13,7 @@ use crate::Gateway;
 
 #[derive(Clone)]
 pub struct Caller {
+    /// Empty for a visitor to a public port.
     pub key: String,
     pub tenant: String,
     pub scope: Scope,
@@ -31,7 +32,7 @@ fn presented_digest(metadata: &MetadataMap) -> Result<String, Status> {
     key.map(id::digest).ok_or(Status::unauthenticated("the request has no API key"))
 }
 
-fn identify(state: &State, digest: &str, needed: Scope) -> Result<Caller, Status> {
+pub fn identify(state: &State, digest: &str, needed: Scope) -> Result<Caller, Status> {
     let known = state.records.keys.get(key_id(digest)).is_some_and(|key| key.digest == digest);
     let key = state.live_key(if known { key_id(digest) } else { "" }, unix_ms())?;
     if key.scope() < needed {
@@ -59,6 +60,9 @@ impl Gateway {
 
     /// Ends a long call whose key has been revoked meanwhile.
     pub fn still_allowed(&self, caller: &Caller) -> Result<(), Status> {
+        if caller.key.is_empty() {
+            return Ok(());
+        }
         self.scheduler.state().live_key(&caller.key, unix_ms()).map(drop)
     }
 

@@ -5,44 +5,44 @@ mod admin;
 mod audit;
 mod auth;
 mod batches;
+mod calls;
+mod copies;
 mod egress;
+mod listener;
+mod ports;
 mod quarantine;
 mod run;
+mod sandboxes;
 mod service;
 mod singles;
+mod templates;
 mod workers;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use mayfly_proto::limits::MAX_REQUEST_BYTES;
-use mayfly_proto::net;
-use mayfly_proto::public::mayfly_server::MayflyServer;
 use mayfly_scheduler::Scheduler;
 use mayfly_scheduler::state::short_hash;
 use tokio::net::TcpListener;
-use tonic::transport::{Identity, ServerTlsConfig};
+
+pub use listener::Tls;
 
 #[derive(Clone)]
 struct Gateway {
     scheduler: Scheduler,
     workers: Arc<workers::Workers>,
+    domain: Arc<str>,
 }
 
-/// `tls` is a certificate chain and its key.
+/// Sandboxes' HTTP ports are served as `PORT-ID.DOMAIN`. `domain` is in lowercase.
 pub async fn serve(
     scheduler: Scheduler,
     listener: TcpListener,
-    tls: Option<Identity>,
+    tls: Option<Tls>,
+    domain: String,
 ) -> Result<()> {
-    let mut server = net::server();
-    if let Some(identity) = tls {
-        server = server
-            .tls_config(ServerTlsConfig::new().identity(identity).timeout(net::HANDSHAKE_LIMIT))?;
-    }
-    let service = MayflyServer::new(Gateway { scheduler, workers: Arc::default() })
-        .max_decoding_message_size(MAX_REQUEST_BYTES);
-    Ok(server.add_service(service).serve_with_incoming(net::incoming(listener)).await?)
+    let gateway = Gateway { scheduler, workers: Arc::default(), domain: domain.into() };
+    listener::serve(gateway, listener, tls).await
 }
 
 /// Tells two requests apart, so that a reused idempotency key is noticed.

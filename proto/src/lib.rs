@@ -22,6 +22,8 @@ mod stored;
 #[cfg(feature = "host")]
 pub mod tls;
 mod tripwire;
+#[cfg(feature = "host")]
+pub mod tunnel;
 pub mod wire;
 
 mod generated {

@@ -14,11 +14,11 @@ pub const MAX_FLEET_MESSAGE: usize = 64 << 20;
 
 pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 
-const PING_INTERVAL: Duration = Duration::from_secs(5);
-const PING_TIMEOUT: Duration = Duration::from_secs(20);
-const STREAM_WINDOW: u32 = 1 << 20;
+pub const PING_INTERVAL: Duration = Duration::from_secs(5);
+pub const PING_TIMEOUT: Duration = Duration::from_secs(20);
+pub const STREAM_WINDOW: u32 = 1 << 20;
 /// The largest that HTTP/2 allows, so that stalled streams can't hold up the others.
-const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+pub const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 
 pub fn endpoint(url: String) -> Result<Endpoint, Error> {
     Ok(Endpoint::from_shared(url)?
