@@ -18,6 +18,8 @@ mod report;
 mod run;
 mod sandbox;
 mod secret;
+mod snapshot;
+mod template;
 mod tenant;
 mod terminal;
 mod units;
@@ -40,6 +42,12 @@ enum Cli {
     /// Keep a VM, and run commands in it
     #[command(subcommand)]
     Sandbox(sandbox::Action),
+    /// List or delete snapshots of sandboxes
+    #[command(subcommand)]
+    Snapshot(snapshot::Action),
+    /// Build, list and delete root images of your own
+    #[command(subcommand)]
+    Template(template::Action),
     /// Run a file of tasks, each in a fresh VM
     #[command(subcommand)]
     Batch(batch::Action),
@@ -78,12 +86,15 @@ fn main() -> ExitCode {
     // setting of the profile, this would have tests build every dependency a second time.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
+        run::tty::restore();
         report(panic);
         std::process::abort();
     }));
     let outcome = match Cli::try_parse() {
         Ok(Cli::Run(args)) => as_client(run::run(args)),
         Ok(Cli::Sandbox(action)) => as_client(sandbox::run(action)),
+        Ok(Cli::Snapshot(action)) => as_client(snapshot::run(action)),
+        Ok(Cli::Template(action)) => as_client(template::run(action)),
         Ok(Cli::Batch(action)) => as_client(batch::run(action)),
         Ok(Cli::Tenant(action)) => as_client(tenant::run(action)),
         Ok(Cli::Secret(action)) => as_client(secret::run(action)),
@@ -112,6 +123,9 @@ fn main() -> ExitCode {
             return ExitCode::from(terminal::BROKEN_PIPE);
         }
         terminal::complain(format_args!("{error:#}"));
+        if error.is::<template::Interrupted>() {
+            return ExitCode::from(run::signals::INTERRUPTED);
+        }
         ExitCode::from(if passes_on_a_status() { run::FAILED } else { 1 })
     })
 }
@@ -125,7 +139,7 @@ fn success((): ()) -> ExitCode {
 fn passes_on_a_status() -> bool {
     let word =
         |index, expected| std::env::args_os().nth(index).is_some_and(|word| word == expected);
-    word(1, "run") || word(1, "sandbox") && word(2, "exec")
+    word(1, "run") || word(1, "sandbox") && (word(2, "exec") || word(2, "shell"))
 }
 
 /// One thread starts faster than a pool, and a client needs no more.

@@ -5,11 +5,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
-use mayfly_proto::saturate;
+use mayfly_client::millis;
 use mayfly_proto::types::{self, Command, Spec};
 
 use crate::egress::EgressOptions;
 use crate::files::Transfer;
+use crate::template::{Image, Images};
 use crate::units;
 
 #[derive(clap::Args)]
@@ -18,6 +19,9 @@ pub struct SpecOptions {
     /// The root image [default: base]
     #[arg(long, value_name = "NAME")]
     template: Option<String>,
+    /// An image in a registry, or an archive of one, to build a template from on first use
+    #[arg(long, value_name = "REF|ARCHIVE", conflicts_with = "template")]
+    pub image: Option<Image>,
     /// [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     cpus: Option<u32>,
@@ -59,8 +63,12 @@ impl From<Profile> for i32 {
 }
 
 impl SpecOptions {
-    pub fn spec(self) -> Result<Spec> {
-        Ok(Spec { egress: self.egress.policy()?, ..self.without_egress() })
+    /// The images must be provided before the spec is used.
+    pub fn spec(mut self) -> Result<(Spec, Images)> {
+        let mut images = Images::new(self.image.take());
+        let mut spec = Spec { egress: self.egress.policy()?, ..self.without_egress() };
+        images.assign(None, false, &mut spec)?;
+        Ok((spec, images))
     }
 
     pub fn without_egress(self) -> Spec {
@@ -73,6 +81,7 @@ impl SpecOptions {
             labels: self.labels,
             egress: None,
             agent: self.agent.unwrap_or_default(),
+            template_digest: String::new(),
         }
     }
 }
@@ -89,6 +98,9 @@ pub struct CommandOptions {
     /// The folder to start in [default: /task]
     #[arg(long, value_name = "PATH")]
     cwd: Option<String>,
+    /// Run as this name or number, and not as the image's user; root takes --profile root
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
     /// Copy a file or folder in first; a relative DST is under /task
     #[arg(long, value_name = "SRC[:DST]")]
     pub copy: Vec<Transfer>,
@@ -128,7 +140,8 @@ impl CommandOptions {
             argv,
             env: self.env.iter().cloned().collect(),
             cwd: self.cwd.clone().unwrap_or_default(),
-            timeout_ms: self.timeout.map_or(0, |timeout| saturate(timeout.as_millis())),
+            user: self.user.clone().unwrap_or_default(),
+            timeout_ms: millis(self.timeout),
             max_output: self.max_output.unwrap_or_default(),
             max_processes: self.max_processes.unwrap_or_default(),
             outputs: self.output.iter().map(|output| output.source.clone()).collect(),
@@ -154,7 +167,7 @@ pub fn one_of<T: Copy + Send + Sync + 'static>(
     })
 }
 
-fn variable(text: &str) -> Result<(String, String)> {
+pub fn variable(text: &str) -> Result<(String, String)> {
     ensure!(!text.is_empty() && !text.starts_with('='), "the variable has no name");
     if let Some((name, value)) = text.split_once('=') {
         return Ok((name.into(), value.into()));

@@ -71,6 +71,15 @@ pub fn show_mebibytes(size: u64) -> String {
     }
 }
 
+/// With one decimal, such as `1.5M`.
+pub fn show_bytes(size: u64) -> String {
+    let units = [("G", 1 << 30), ("M", MIB), ("K", 1 << 10)];
+    match units.into_iter().find(|&(_, unit)| size >= unit) {
+        Some((name, unit)) => format!("{:.1}{name}", size as f64 / unit as f64),
+        None => size.to_string(),
+    }
+}
+
 pub fn show_time(unix_ms: u64) -> String {
     humantime::format_rfc3339_seconds(showable(unix_ms)).to_string()
 }

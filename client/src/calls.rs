@@ -10,16 +10,16 @@ use mayfly_proto::limits::MAX_REQUEST_BYTES;
 use mayfly_proto::public::change::Change as Kind;
 use mayfly_proto::public::open::Target;
 use mayfly_proto::public::{
-    Change, CreateSandboxRequest, JoinTokenRequest, NewCommand, NewTask, Node, QuarantineRequest,
-    Sandbox, SandboxRequest, SetEgressRequest, SubmitTaskRequest, TaskResult, Tenant,
+    Change, JoinTokenRequest, NewCommand, NewTask, Node, QuarantineRequest, Sandbox,
+    SandboxRequest, SetEgressRequest, SubmitTaskRequest, TaskResult, Tenant,
 };
-use mayfly_proto::saturate;
 use mayfly_proto::types::{Command, CommandRef, Egress, Empty, Inputs, Role, Spec};
 
 use prost::Message;
 use tonic::Code;
 
-use crate::{Client, Error, Input, Run};
+use crate::conversation::Reading;
+use crate::{Client, Error, Input, Run, millis};
 
 impl Client {
     /// Runs a command in a VM of its own.
@@ -31,19 +31,13 @@ impl Client {
             command,
             priority: self.priority,
         };
-        Run::start(self.clone(), Target::Task(task), input)
+        Run::start(self.clone(), Target::Task(task), input, Reading::Take)
     }
 
     /// Runs a command in a sandbox.
     pub fn exec(&self, id: &SandboxId, command: Command, input: Input, key: Option<&str>) -> Run {
-        // A key is any text, and a command's id is not.
-        let command_id = match key {
-            Some(key) => digest(key)[..32].into(),
-            None => CommandId::random().to_string(),
-        };
-        let id = Some(CommandRef { sandbox_id: id.to_string(), command_id });
-        let command = Some(input.announced_in(command));
-        Run::start(self.clone(), Target::Exec(NewCommand { id, command }), input)
+        let target = new_command(id, input.announced_in(command), key);
+        Run::start(self.clone(), target, input, Reading::Take)
     }
 
     /// Queues a task whose inputs are given ahead, and returns its id once a quorum has it on disk.
@@ -65,22 +59,6 @@ impl Client {
 
     pub async fn cancel(&self, command: &CommandRef) -> Result<(), Error> {
         self.retry(|mut rpc| async move { rpc.cancel(command.clone()).await }).await.map(drop)
-    }
-
-    /// Returns once the sandbox can run commands.
-    pub async fn create_sandbox(
-        &self,
-        spec: Spec,
-        lifetime: Option<Duration>,
-        key: Option<&str>,
-    ) -> Result<Sandbox, Error> {
-        let request = &CreateSandboxRequest {
-            idempotency_key: or_fresh(key),
-            spec: Some(spec),
-            lifetime_ms: lifetime.map_or(0, |lifetime| saturate(lifetime.as_millis())),
-            priority: self.priority,
-        };
-        self.retry(|mut rpc| async move { rpc.create_sandbox(request.clone()).await }).await
     }
 
     /// Ends a sandbox or a task, and returns once it has ended.
@@ -128,7 +106,7 @@ impl Client {
         role: Role,
         lifetime: Option<Duration>,
     ) -> Result<String, Error> {
-        let lifetime_ms = lifetime.map_or(0, |lifetime| saturate(lifetime.as_millis()));
+        let lifetime_ms = millis(lifetime);
         let request = &JoinTokenRequest { secret: random_text(32), role: role.into(), lifetime_ms };
         Ok(self
             .retry(|mut rpc| async move { rpc.create_join_token(request.clone()).await })
@@ -152,6 +130,16 @@ pub(crate) fn fill_key(key: &mut String) {
     }
 }
 
-fn or_fresh(key: Option<&str>) -> String {
+pub(crate) fn new_command(id: &SandboxId, command: Command, key: Option<&str>) -> Target {
+    // A key is any text, and a command's id is not.
+    let command_id = match key {
+        Some(key) => digest(key)[..32].into(),
+        None => CommandId::random().to_string(),
+    };
+    let id = Some(CommandRef { sandbox_id: id.to_string(), command_id });
+    Target::Exec(NewCommand { id, command: Some(command) })
+}
+
+pub(crate) fn or_fresh(key: Option<&str>) -> String {
     key.map_or_else(new_idempotency_key, Into::into)
 }

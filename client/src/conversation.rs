@@ -14,7 +14,7 @@ use mayfly_proto::public::open::Target;
 use mayfly_proto::public::run_frame::Frame;
 use mayfly_proto::public::{Open, RunFrame};
 use mayfly_proto::types::event::Event as Heard;
-use mayfly_proto::types::{self, Chunk, CommandRef, Empty, RunResult};
+use mayfly_proto::types::{self, Chunk, CommandRef, Empty, Offsets, RunResult};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
@@ -28,8 +28,16 @@ const QUEUED_FRAMES: usize = 4;
 /// A lost release only makes the worker keep the output for longer.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 
+pub(crate) enum Reading {
+    /// All of the output, which the fleet may then delete.
+    Take,
+    /// From these offsets on, leaving it for others.
+    Peek(Offsets),
+}
+
 pub(crate) struct Conversation {
     target: Target,
+    releases: bool,
     uplink: Uplink,
     received: PerStream<u64>,
     events: mpsc::Sender<Result<Event, Error>>,
@@ -45,13 +53,19 @@ impl Conversation {
     pub fn new(
         target: Target,
         input: Input,
+        reading: Reading,
         events: mpsc::Sender<Result<Event, Error>>,
         accepted: watch::Sender<Option<CommandRef>>,
     ) -> Self {
+        let (releases, from) = match reading {
+            Reading::Take => (true, Offsets::default()),
+            Reading::Peek(from) => (false, from),
+        };
         Self {
             target,
+            releases,
             uplink: Uplink::new(input),
-            received: PerStream::default(),
+            received: from.into(),
             events,
             accepted,
         }
@@ -65,7 +79,7 @@ impl Conversation {
         };
         match ending {
             Ok((result, connection)) => {
-                if events.send(Ok(Event::Result(result))).await.is_ok() {
+                if events.send(Ok(Event::Result(result))).await.is_ok() && self.releases {
                     let _ = timeout(RELEASE_PATIENCE, connection.release()).await;
                 }
             }

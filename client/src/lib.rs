@@ -27,8 +27,10 @@ mod pulse;
 mod results;
 mod retry;
 mod run;
+mod sandbox;
 mod secret;
 mod submitter;
+mod template;
 
 use std::sync::Arc;
 
@@ -38,6 +40,7 @@ pub use error::Error;
 pub use input::Input;
 pub use results::Results;
 pub use run::{Canceller, Event, Run};
+pub use sandbox::{PortUrl, millis};
 
 /// A handle on one fleet. Clones share their connections.
 #[derive(Clone)]

@@ -6,7 +6,7 @@ use mayfly_proto::types::{CommandRef, RunResult, Stream};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 
-use crate::conversation::Conversation;
+use crate::conversation::{Conversation, Reading};
 use crate::{Client, Error, Input};
 
 /// Past this many, a slow reader stalls the stream.
@@ -28,10 +28,10 @@ pub struct Run {
 }
 
 impl Run {
-    pub(crate) fn start(client: Client, target: Target, input: Input) -> Self {
+    pub(crate) fn start(client: Client, target: Target, input: Input, reading: Reading) -> Self {
         let (event_sender, events) = mpsc::channel(QUEUED_EVENTS);
         let (accepted, command) = watch::channel(None);
-        let conversation = Conversation::new(target, input, event_sender, accepted);
+        let conversation = Conversation::new(target, input, reading, event_sender, accepted);
         let conversation = tokio::spawn(conversation.hold(client.clone()));
         Self { events, canceller: Canceller { client, command }, conversation }
     }
@@ -60,10 +60,14 @@ pub struct Canceller {
 }
 
 impl Canceller {
+    /// Waits for the fleet to accept the command. `None` if it never does.
+    pub async fn command(&mut self) -> Option<CommandRef> {
+        self.command.wait_for(Option::is_some).await.ok()?.clone()
+    }
+
     /// Kills the command, first waiting for the fleet to accept it if the request is on its way.
     pub async fn cancel(mut self) -> Result<(), Error> {
-        let command = self.command.wait_for(Option::is_some).await.ok().and_then(|id| id.clone());
-        match command {
+        match self.command().await {
             Some(command) => self.client.cancel(&command).await,
             None => Ok(()),
         }

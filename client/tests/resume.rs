@@ -33,6 +33,7 @@ macro_rules! implement {
             type RunStream = Replies<types::Event>;
             type BatchResultsStream = Replies<ResultPage>;
             type SubmitTasksStream = Replies<Submitted>;
+            type TunnelStream = Replies<types::TunnelFrame>;
             type GetBlobStream = Replies<BlobPiece>;
             type BackupStream = Replies<BlobPiece>;
             type ReadEvidenceStream = Replies<BlobPiece>;
@@ -103,6 +104,25 @@ implement! {
     set_secret(SetSecretRequest) -> Empty;
     delete_secret(SecretRequest) -> Empty;
     get_token_keys(Empty) -> TokenKeys;
+    get_sandbox(SandboxRequest) -> Sandbox;
+    update_sandbox(UpdateSandboxRequest) -> Sandbox;
+    pause_sandbox(SandboxRequest) -> Sandbox;
+    resume_sandbox(ResumeRequest) -> Sandbox;
+    snapshot_sandbox(SnapshotRequest) -> Snapshot;
+    list_snapshots(Empty) -> SnapshotList;
+    delete_snapshot(SandboxRequest) -> Empty;
+    fork_sandbox(ForkRequest) -> SandboxList;
+    nudge(NudgeRequest) -> Empty;
+    list_commands(SandboxRequest) -> types::CommandList;
+    get_metrics(SandboxRequest) -> types::Metrics;
+    tunnel(Streaming<types::TunnelFrame>) -> Replies<types::TunnelFrame>;
+    get_port_access(PortRequest) -> PortAccess;
+    put_template(PutTemplateRequest) -> NamedTemplate;
+    get_template(TemplateRequest) -> NamedTemplate;
+    list_templates(Empty) -> TemplateList;
+    delete_template(TemplateRequest) -> Empty;
+    recall_layers(LayerKeys) -> Layers;
+    remember_layers(Layers) -> Empty;
 }
 
 fn one_reply<T>(reply: T, then_breaks: bool) -> Response<Replies<T>> {
@@ -197,6 +217,20 @@ async fn a_cut_connection_resumes_on_the_next_replica() {
     call.say(Said::Result(RunResult::default())).await;
     assert!(matches!(run.next().await, Ok(Event::Result(_))));
     assert_eq!(call.hear().await, Frame::Release(Empty {}));
+}
+
+#[tokio::test]
+async fn attaching_starts_at_its_offsets_and_releases_nothing() {
+    let (address, mut calls) = gateway().await;
+    let from = types::Offsets { stdout: 2, ..Default::default() };
+    let mut run = client(&[address]).attach(CommandRef::default(), from);
+    let mut call = calls.recv().await.unwrap();
+    assert!(matches!(call.hear().await, Frame::Open(open) if open.from == Some(from)));
+    call.print(2, "cd").await;
+    call.say(Said::Result(RunResult::default())).await;
+    assert_eq!(output(&mut run).await, "cd");
+    assert!(matches!(run.next().await, Ok(Event::Result(_))));
+    assert!(!matches!(call.frames.message().await, Ok(Some(_))));
 }
 
 #[tokio::test]

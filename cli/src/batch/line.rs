@@ -1,5 +1,6 @@
 //! One line of a batch file, as a task.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -17,6 +18,7 @@ use super::egress::{Keys, Words};
 use super::id;
 use crate::files::{Transfer, Upload};
 use crate::options::{CommandOptions, Profile, SpecOptions};
+use crate::template::Images;
 use crate::units;
 
 /// What the flags give.
@@ -26,6 +28,7 @@ pub struct Defaults {
     pub egress: Egress,
     command: Command,
     copy: Vec<Transfer>,
+    pub images: RefCell<Images>,
 }
 
 impl Defaults {
@@ -38,7 +41,9 @@ impl Defaults {
         command.argv.clear();
         let egress = spec.egress.written();
         Egress { secrets: Vec::new(), ..egress.clone() }.resolved()?;
-        Ok(Self { spec: spec.without_egress().resolved()?, egress, command, copy: options.copy })
+        let images = Images::new(spec.image.clone()).into();
+        let spec = spec.without_egress().resolved()?;
+        Ok(Self { spec, egress, command, copy: options.copy, images })
     }
 }
 
@@ -55,6 +60,7 @@ struct Line<'a> {
     stdin_base64: Option<String>,
     env: Option<Texts>,
     template: Option<String>,
+    image: Option<String>,
     cpus: Option<Value>,
     memory: Option<Value>,
     disk: Option<Value>,
@@ -62,6 +68,7 @@ struct Line<'a> {
     labels: Option<Vec<String>>,
     timeout: Option<Value>,
     cwd: Option<String>,
+    user: Option<String>,
     max_output: Option<Value>,
     max_processes: Option<Value>,
     copy: Option<Vec<String>>,
@@ -90,7 +97,8 @@ pub fn parse(
     blobs: &mut Blobs,
 ) -> Result<(Spec, BatchTask)> {
     let line = Line::read(text)?;
-    let (id, Defaults { spec, egress, command, copy }) = (id::encode(line.id, number)?, defaults);
+    let (id, has_template) = (id::encode(line.id, number)?, line.template.is_some());
+    let Defaults { spec, egress, command, copy, images } = defaults;
     let keys = Keys {
         allow: line.allow.map(Words::split),
         secrets: line.secrets.map(Words::split),
@@ -100,7 +108,7 @@ pub fn parse(
         max_lookups: amount("max_lookups", line.max_lookups, count)?.map(Into::into),
         repeatable: line.repeatable,
     };
-    let spec = Spec {
+    let mut spec = Spec {
         template: line.template.unwrap_or_else(|| spec.template.clone()),
         cpus: amount("cpus", line.cpus, count)?.unwrap_or(spec.cpus),
         memory_mib: amount("memory", line.memory, units::mebibytes)?.unwrap_or(spec.memory_mib),
@@ -109,13 +117,16 @@ pub fn parse(
         labels: line.labels.unwrap_or_else(|| spec.labels.clone()),
         egress: keys.over(egress)?,
         agent: line.agent.unwrap_or_else(|| spec.agent.clone()),
+        template_digest: String::new(),
     };
+    images.borrow_mut().assign(line.image, has_template, &mut spec)?;
     let timeout = amount("timeout", line.timeout, units::duration)?;
     let outputs = transfers("output", line.output)?.map(output_paths).transpose()?;
     let mut command = Command {
         argv: line.command,
         timeout_ms: timeout.map_or(command.timeout_ms, |timeout| saturate(timeout.as_millis())),
         cwd: line.cwd.unwrap_or_else(|| command.cwd.clone()),
+        user: line.user.unwrap_or_else(|| command.user.clone()),
         max_output: amount("max_output", line.max_output, units::bytes)?
             .unwrap_or(command.max_output),
         max_processes: amount("max_processes", line.max_processes, count)?

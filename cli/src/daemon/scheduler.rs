@@ -7,11 +7,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use mayfly_gateway::Tls;
+use mayfly_proto::egress::host_name;
 use mayfly_proto::fleet::Token;
 use mayfly_proto::{durable, net};
 use mayfly_scheduler::{Config, Running};
 use tokio::net::TcpListener;
-use tonic::transport::Identity;
 
 use super::NodeOptions;
 use crate::{backup, units};
@@ -40,6 +41,9 @@ pub struct Args {
     /// The key of --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Sandboxes' ports are served as PORT-ID.NAME, so *.NAME must lead to --listen
+    #[arg(long, value_name = "NAME", default_value = "localhost", value_parser = domain)]
+    domain: String,
     /// How long a worker may be silent before its work is given up
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = worker_grace)]
     worker_grace: Duration,
@@ -52,6 +56,13 @@ pub struct Args {
     /// How long the certificates that it signs last; nodes renew theirs after a third of it
     #[arg(long, value_name = "DURATION", default_value = "90days", value_parser = certificate_lifetime)]
     certificate_lifetime: Duration,
+    /// Keep new blobs in s3://BUCKET[/PREFIX], with the usual AWS_ variables; give every scheduler the same
+    #[arg(long, value_name = "URL")]
+    blob_store: Option<String>,
+}
+
+fn domain(text: &str) -> Result<String> {
+    host_name(text).context("it must be a DNS name, such as sandboxes.example.com")
 }
 
 fn worker_grace(text: &str) -> Result<Duration> {
@@ -82,7 +93,7 @@ async fn serve(args: Args) -> Result<()> {
     let tls = args
         .tls_cert
         .zip(args.tls_key)
-        .map(|(chain, key)| anyhow::Ok(Identity::from_pem(read(chain)?, read(key)?)));
+        .map(|(chain, key)| Tls::from_pem(&read(chain)?, &read(key)?));
     let tls = tls.transpose()?;
     ensure!(
         tls.is_some() || args.listen.ip().is_loopback(),
@@ -106,13 +117,15 @@ async fn serve(args: Args) -> Result<()> {
         retention: args.retention,
         audit_retention: args.audit_retention,
         certificate_lifetime: args.certificate_lifetime,
+        blob_store: args.blob_store,
     };
     let mut running = tokio::select! {
         running = Running::start(config, fleet) => running?,
         _ = &mut stop => return Ok(()),
     };
     tracing::info!("serving users on {public_address}, and nodes on {fleet_address}");
-    let gateway = tokio::spawn(mayfly_gateway::serve(running.scheduler.clone(), public, tls));
+    let gateway =
+        tokio::spawn(mayfly_gateway::serve(running.scheduler.clone(), public, tls, args.domain));
     tokio::select! {
         fault = running.fault() => Err(fault.context("this scheduler has stopped")),
         served = gateway => served?.context("can't serve users"),

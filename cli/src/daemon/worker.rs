@@ -39,6 +39,9 @@ pub struct Args {
     /// The disk to offer, which is never overcommitted [default: four fifths of what is free]
     #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
     disk: Option<u64>,
+    /// The disk for templates and saved VMs that are not in use [default: a tenth of --disk]
+    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
+    cache_size: Option<u64>,
     /// How many vCPUs may share one CPU
     #[arg(long, value_name = "RATIO", default_value_t = 4.0, value_parser = ratio)]
     cpu_overcommit: f64,
@@ -73,6 +76,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         cpu_overcommit: args.cpu_overcommit,
         memory_overcommit: args.memory_overcommit,
         egress: args.upstream.settings()?,
+        cache_mib: args.cache_size.unwrap_or_default(),
     };
     super::start_logging(lifeline);
     let emulation = if args.emulate { Emulation::Always } else { Emulation::Never };

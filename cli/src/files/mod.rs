@@ -26,6 +26,17 @@ pub struct Transfer {
 }
 
 impl Transfer {
+    /// As `cp -R` has it: if DST is a folder already, SRC goes into it. `SRC/.` is only its contents.
+    pub fn like_cp(source: &str, destination: &str, is_folder: bool) -> Self {
+        let is_contents = source.trim_end_matches('/').ends_with("/.");
+        let destination = if is_folder && !is_contents {
+            format!("{destination}/{}", last_name(source))
+        } else {
+            destination.into()
+        };
+        Self { source: source.into(), destination }
+    }
+
     /// The source's own name. Paths such as `.` have none.
     fn name(&self) -> &str {
         last_name(&self.source)

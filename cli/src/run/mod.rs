@@ -10,6 +10,7 @@
 mod feed;
 mod relay;
 pub mod signals;
+pub mod tty;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -17,11 +18,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mayfly_client::{Client, Config, Run};
 use mayfly_proto::id::SandboxId;
-use mayfly_proto::types::Spec;
+use mayfly_proto::types::{Builtin, Command, Spec};
 use tokio::time::timeout;
 
 use crate::dev::Embedded;
-use crate::files::{Download, Upload};
+use crate::files::{Download, Transfer, Upload};
 use crate::options::{Priority, RunOptions, SpecOptions};
 use crate::terminal;
 use feed::Feeds;
@@ -47,10 +48,15 @@ pub struct Args {
 pub async fn run(
     Args { priority: Priority { priority }, spec, command }: Args,
 ) -> Result<ExitCode> {
-    let place = Place::FreshVm(spec.spec()?);
+    let (spec, images) = spec.spec()?;
     let mut job = Job::prepare(command)?;
+    let execute = async |job: Job, config| {
+        let client = Client::new(&config)?.with_priority(priority);
+        images.provide(&client, true).await?;
+        job.execute(&client, Place::FreshVm(spec)).await
+    };
     if let Some(config) = Config::from_env()? {
-        return job.execute(&Client::new(&config)?.with_priority(priority), place).await;
+        return execute(job, config).await;
     }
     let mut fleet = Embedded::new()?;
     let start_and_execute = async {
@@ -58,54 +64,70 @@ pub async fn run(
             config = fleet.start() => config?,
             () = job.signals.first() => return Ok(INTERRUPTED.into()),
         };
-        job.execute(&Client::new(&config)?.with_priority(priority), place).await
+        execute(job, config).await
     };
     let status = start_and_execute.await;
     fleet.stop().await;
     status
 }
 
-pub async fn exec(client: &Client, id: SandboxId, options: RunOptions) -> Result<ExitCode> {
-    Job::prepare(options)?.execute(client, Place::Sandbox(id)).await
-}
-
-enum Place {
+pub enum Place {
     FreshVm(Spec),
     Sandbox(SandboxId),
 }
 
-struct Job {
-    options: RunOptions,
+pub struct Job {
+    pub command: Command,
+    pub key: Option<String>,
+    pub reads_stdin: bool,
+    json: bool,
     upload: Option<Upload>,
     download: Option<Download>,
     signals: Signals,
 }
 
 impl Job {
-    fn prepare(options: RunOptions) -> Result<Self> {
+    /// `command` must already name the `outputs`.
+    pub fn new(command: Command, copies: &[Transfer], outputs: &[Transfer]) -> Result<Self> {
         Ok(Self {
-            upload: Upload::plan(&options.command.copy)?,
-            download: Download::plan(&options.command.output)?,
+            command,
+            key: None,
+            reads_stdin: false,
+            json: false,
+            upload: Upload::plan(copies)?,
+            download: Download::plan(outputs)?,
             signals: Signals::catch().context("can't catch signals")?,
-            options,
         })
     }
 
-    async fn execute(self, client: &Client, place: Place) -> Result<ExitCode> {
-        let Self { options, upload, download, mut signals } = self;
-        let (feeds, input) = Feeds::start(!options.no_stdin, upload);
-        let (command, key) =
-            (options.command.command(options.argv), options.idempotency_key.as_deref());
-        let mut relay = Relay::new(options.json, download, matches!(place, Place::Sandbox(_)));
+    pub fn prepare(options: RunOptions) -> Result<Self> {
+        let RunOptions { command, idempotency_key: key, no_stdin, json, argv } = options;
+        let job = Self::new(command.command(argv), &command.copy, &command.output)?;
+        Ok(Self { key, reads_stdin: !no_stdin, json, ..job })
+    }
+
+    pub async fn execute(self, client: &Client, place: Place) -> Result<ExitCode> {
+        let Self { command, key, reads_stdin, json, upload, download, mut signals } = self;
+        let has_terminal = command.terminal.is_some();
+        let _restored_on_drop = (has_terminal && reads_stdin).then(tty::Raw::enter).transpose()?;
+        let resizes = has_terminal.then(tty::Resizes::catch).transpose()?;
+        let (feeds, input) = Feeds::start(reads_stdin, upload);
+        let (in_sandbox, is_copy) =
+            (matches!(place, Place::Sandbox(_)), command.builtin() == Builtin::Nothing);
+        let mut relay = Relay::new(json, download, in_sandbox, is_copy);
         let mut run = match place {
-            Place::FreshVm(spec) => client.run(spec, command, input, key),
-            Place::Sandbox(id) => client.exec(&id, command, input, key),
+            Place::FreshVm(spec) => client.run(spec, command, input, key.as_deref()),
+            Place::Sandbox(id) => client.exec(&id, command, input, key.as_deref()),
         };
+        if let Some(resizes) = resizes {
+            tokio::spawn(resizes.pass_on(client.clone(), run.canceller()));
+        }
         let ending = tokio::select! {
             status = relay.follow(&mut run) => status.map(Some),
             error = feeds.failure() => Err(error),
             () = signals.first() => Ok(None),
         };
+        tty::restore();
         match ending {
             Ok(Some(status)) => {
                 run.close().await;

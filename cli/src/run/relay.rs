@@ -29,12 +29,14 @@ pub struct Relay {
     mode: Mode,
     download: Option<Download>,
     in_sandbox: bool,
+    /// The outputs are all that the command is for, so it fails unless they arrive whole.
+    is_copy: bool,
 }
 
 impl Relay {
-    pub fn new(json: bool, download: Option<Download>, in_sandbox: bool) -> Self {
+    pub fn new(json: bool, download: Option<Download>, in_sandbox: bool, is_copy: bool) -> Self {
         let mode = if json { Mode::Json { stdout: vec![], stderr: vec![] } } else { Mode::Live };
-        Self { mode, download, in_sandbox }
+        Self { mode, download, in_sandbox, is_copy }
     }
 
     pub fn silent() -> Self {
@@ -81,8 +83,12 @@ impl Relay {
         if matches!(self.mode, Mode::Silent) {
             return Ok(exit.shell_status());
         }
+        super::tty::restore();
+        let mut is_whole = !exit.truncated;
         if let Some(download) = self.download.filter(|_| exit.outcome() != Outcome::Cancelled) {
-            download.unpack(&exit.missing_outputs)?.iter().for_each(terminal::complain);
+            let warnings = download.unpack(&exit.missing_outputs)?;
+            warnings.iter().for_each(terminal::complain);
+            is_whole &= warnings.is_empty();
         }
         if exit.truncated {
             terminal::complain(
@@ -98,6 +104,10 @@ impl Relay {
         if let Mode::Json { stdout, stderr } = &self.mode {
             terminal::print_line(serde_json::to_string(&Report::new(result, stdout, stderr))?)?;
         }
-        Ok(exit.shell_status())
+        Ok(if self.is_copy {
+            u8::from(!is_whole || exit.shell_status() != 0)
+        } else {
+            exit.shell_status()
+        })
     }
 }

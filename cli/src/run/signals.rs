@@ -25,6 +25,7 @@ impl Signals {
                 while arrivals.recv().await.is_some() {
                     signalled.send_modify(|first| {
                         if first.get_or_insert_with(Instant::now).elapsed() > ECHO {
+                            super::tty::restore();
                             process::exit(INTERRUPTED.into());
                         }
                     });
