@@ -3,8 +3,9 @@
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use mayfly_proto::fleet::EvidenceOf;
+use mayfly_proto::limits::MAX_EVIDENCE;
 use mayfly_proto::limits::{Invalid, MAX_REASON_BYTES, require};
-use mayfly_proto::public::{QuarantineRequest, Sandbox, SandboxState};
+use mayfly_proto::public::{QuarantineRequest, Sandbox, SandboxState, Scope};
 use mayfly_proto::types::BlobPiece;
 use mayfly_scheduler::format::Stop;
 use mayfly_scheduler::format::command::Op;
@@ -69,6 +70,19 @@ impl Gateway {
                 (None, None) => self.await_end(caller, &id).await.map(Into::into),
             };
         };
+        let kept = self
+            .scheduler
+            .state()
+            .records
+            .evidence
+            .values()
+            .filter(|kept| kept.tenant == live.tenant)
+            .count();
+        if kept >= MAX_EVIDENCE && caller.scope != Scope::Admin {
+            return Err(Status::resource_exhausted(format!(
+                "the fleet keeps {kept} of the tenant's VMs already; an admin can quarantine more, or delete some"
+            )));
+        }
         let stop = Op::Quarantine(Stop { id: id.clone(), reason });
         self.scheduler.propose(&caller.key, stop).await?;
         let ended = match batch {

@@ -27,8 +27,8 @@ pub const BATCH_TASKS: Limit<u32> = Limit::new("the tasks in a batch", 0, 1..=10
 pub const EGRESS_BYTES_PER_SECOND: Limit<u64> =
     Limit::new("the bandwidth in bytes a second", 1 << 40, 1024..=1 << 40);
 pub const EGRESS_BYTES: Limit<u64> = Limit::new("the egress limit in bytes", 64 << 30, 1..=1 << 50);
-pub const CONNECTIONS: Limit<u64> = Limit::new("the connection limit", 100_000, 1..=10_000_000);
-pub const LOOKUPS: Limit<u64> = Limit::new("the lookup limit", 100_000, 1..=10_000_000);
+pub const CONNECTIONS: Limit<u64> = Limit::new("the connection limit", 100_000, 1..=1_000_000);
+pub const LOOKUPS: Limit<u64> = Limit::new("the lookup limit", 100_000, 1..=1_000_000);
 
 /// Of one message to the public API.
 pub const MAX_REQUEST_BYTES: usize = 4 << 20;
@@ -51,6 +51,8 @@ pub const MAX_NAME_BYTES: usize = 128;
 pub const MAX_REASON_BYTES: usize = 1024;
 /// In a policy or a grant, once presets are spelled out.
 pub const MAX_RULES: usize = 256;
+/// Quarantined VMs of one tenant, past which only an admin adds any, so that none can fill a disk.
+pub const MAX_EVIDENCE: usize = 16;
 pub const MAX_SECRETS_PER_VM: usize = 32;
 pub const MAX_SECRET_BYTES: usize = 8 << 10;
 /// Of denials, and of alerts, in one result.

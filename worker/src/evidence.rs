@@ -8,14 +8,12 @@ use anyhow::{Result, ensure};
 use mayfly_proto::durable;
 use mayfly_proto::fleet::EvidenceOf;
 use mayfly_proto::id::{SandboxId, TenantName};
+use mayfly_proto::limits::MAX_EVIDENCE;
 use mayfly_proto::types::Evidence;
 
 use crate::folder::Folder;
 use crate::host;
 use crate::jail::Frozen;
-
-/// So that a batch whose every task trips a wire can't fill the disk.
-const MAX_AUTOMATIC_PER_TENANT: usize = 16;
 
 pub struct Locker(Folder);
 
@@ -53,12 +51,16 @@ impl Locker {
         let folder = durable::make_private_folder(&home)?;
         // One at a time, so that the checks of room hold.
         folder.lock()?;
-        ensure!(!host::is_short_of_disk(&home), "the worker's disk is nearly full");
+        let check_room = || {
+            ensure!(!host::is_short_of_disk(&home), "the worker's disk is nearly full");
+            Ok(())
+        };
+        check_room()?;
         let draft = path.with_file_name("draft");
         let _left_by_a_crash = fs::remove_file(&draft);
         ensure!(
-            !is_automatic || fs::read_dir(&home)?.count() < MAX_AUTOMATIC_PER_TENANT,
-            "the worker already keeps {MAX_AUTOMATIC_PER_TENANT} of the tenant's VMs"
+            !is_automatic || fs::read_dir(&home)?.count() < MAX_EVIDENCE,
+            "the worker already keeps {MAX_EVIDENCE} of the tenant's VMs"
         );
         let mut write = || {
             let mut archive = tar::Builder::new(
@@ -79,6 +81,7 @@ impl Locker {
             }
             archive.append_file("disk", &mut disk)?;
             let mut file = archive.into_inner()?;
+            check_room()?;
             file.sync_all()?;
             file.rewind()?;
             let mut hasher = blake3::Hasher::new();

@@ -144,7 +144,7 @@ impl Subordinate for Node {
 
     fn obey(self: &Arc<Self>, orders: Orders) {
         if let Some(fleet) = orders.hosts {
-            self.around.uplink.set_fleet(fleet.hosts);
+            self.around.uplink.fleet.set(fleet.hosts);
         }
         orders
             .forget

@@ -1,6 +1,8 @@
 //! The audit log. An entry's records are drafted as it is applied, and then chained into the
 //! archive, so every replica holds the same bytes and the state holds the chain's head.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use mayfly_proto::fleet::{FileSpan, Testimony};
 use mayfly_proto::limits::{MAX_REASON_BYTES, MIB};
@@ -235,26 +237,30 @@ impl State {
         if !self.is_upgraded() {
             return;
         }
-        let (mut block, count) = (Vec::new(), lines.len());
+        let (mut block, mut charges, count) = (Vec::new(), BTreeMap::new(), lines.len());
         for ((mut record, encoded), written) in lines.into_iter().zip(1..) {
             if block.is_empty() {
                 // A link's fields are a block's first two.
                 self.audit_head().encode(&mut block).expect("a vector grows");
             }
             record.unix_ms = self.time().unix_ms;
+            // A guest decides how many of these there are, so a quota must bound them.
+            if record.kind() == Kind::Sighting && !record.tenant.is_empty() {
+                *charges.entry(record.tenant.clone()).or_default() += record.encoded_len() as u64;
+            }
             block.push(RECORD_TAG);
             prost::encode_length_delimiter(record.encoded_len() + encoded.len(), &mut block)
                 .and_then(|()| record.encode(&mut block))
                 .expect("a vector grows");
             block.extend_from_slice(&encoded);
             if block.len() >= BLOCK_BYTES || written == count {
-                self.chain(&block, effects);
+                self.chain(&block, std::mem::take(&mut charges), effects);
                 block.clear();
             }
         }
     }
 
-    fn chain(&mut self, block: &[u8], effects: &mut Effects) {
+    fn chain(&mut self, block: &[u8], charges: BTreeMap<String, u64>, effects: &mut Effects) {
         let (head, time) = (self.audit_head(), self.time());
         let open = self.records.audit.pop_if(|last| !last.closed);
         let mut segment = open.unwrap_or_else(|| AuditSegment {
@@ -265,6 +271,10 @@ impl State {
             ..AuditSegment::default()
         });
         segment.closed = self.append(segment.file, block, effects) >= SEGMENT_BYTES;
+        for (tenant, bytes) in charges {
+            self.index.account(&tenant).stored_bytes += bytes;
+            *segment.charges.entry(tenant).or_default() += bytes;
+        }
         segment.written_us = time.uptime_us;
         segment.earliest_unix_ms = segment.earliest_unix_ms.min(time.unix_ms);
         segment.latest_unix_ms = segment.latest_unix_ms.max(time.unix_ms);
@@ -282,6 +292,10 @@ impl State {
         let expired = segments.iter().take_while(|one| is_older(one.written_us, retention_us));
         for segment in Vec::from_iter(segments.drain(..expired.count())) {
             self.delete_file(segment.file);
+            segment
+                .charges
+                .iter()
+                .for_each(|(tenant, bytes)| self.index.account(tenant).stored_bytes -= bytes);
         }
     }
 

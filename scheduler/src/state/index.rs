@@ -72,7 +72,10 @@ impl Index {
         for file in records.files.values().filter(|file| !file.tenant.is_empty()) {
             index.account(&file.tenant).stored_bytes += file.length + file.overhead;
         }
-        for (tenant, bytes) in records.history.iter().flat_map(|segment| &segment.charges) {
+        let audit = records.audit.iter().flat_map(|segment| &segment.charges);
+        for (tenant, bytes) in
+            records.history.iter().flat_map(|segment| &segment.charges).chain(audit)
+        {
             index.account(tenant).stored_bytes += bytes;
         }
         let mut placed = Vec::new();

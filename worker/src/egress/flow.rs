@@ -10,16 +10,22 @@ use mayfly_proto::egress::{Destination, host_name};
 use mayfly_proto::types::sighting::Kind;
 use mayfly_proto::types::{Sighting, Tripwire};
 use parking_lot::Mutex;
+use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::gate::Gate;
 use super::meter::{Counter, Pace};
+use super::uplink::DialFailure;
 use super::{mediator, relay, screen};
 
 /// So that a long connection's bytes are on record before it ends, should the worker die.
 const RECORD_INTERVAL: Duration = Duration::from_secs(10);
+
+/// The host's memory is not the VM's to fill, so the nth open connection gets an nth of this.
+const BUFFER_BYTES: usize = 4 << 20;
+const SMALLEST_BUFFER: usize = 8 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
@@ -41,6 +47,9 @@ pub struct Flow {
     /// By direction.
     bytes: [Counter; 2],
     has_sent_all: AtomicBool,
+    is_complete: AtomicBool,
+    /// For each of the places in which its bytes wait.
+    pub buffer_bytes: usize,
     _turn: OwnedSemaphorePermit,
 }
 
@@ -51,7 +60,7 @@ impl Flow {
         by_address: bool,
         name: Option<String>,
         is_stand_in: bool,
-        turn: OwnedSemaphorePermit,
+        (turn, open): (OwnedSemaphorePermit, usize),
     ) -> Arc<Self> {
         gate.sending.send_modify(|count| *count += 1);
         Arc::new(Self {
@@ -64,16 +73,22 @@ impl Flow {
             carried: Mutex::default(),
             bytes: Default::default(),
             has_sent_all: AtomicBool::new(false),
+            is_complete: AtomicBool::new(false),
+            buffer_bytes: (BUFFER_BYTES / open.max(1)).max(SMALLEST_BUFFER),
             _turn: turn,
         })
     }
 
-    /// It goes by the name that it carries, which may be another of its address's names.
+    /// It goes by a name only if it is held to one. The last that it carried is the likeliest.
     pub fn sighting(&self, kind: Kind) -> Sighting {
         let address = self.to.address.to_string();
         let target = format!(
             "{}:{}",
-            self.carried.lock().last().or(self.name.as_ref()).unwrap_or(&address),
+            self.carried
+                .lock()
+                .last()
+                .or(self.name.as_ref().filter(|_| !self.by_address))
+                .unwrap_or(&address),
             self.port
         );
         Sighting { kind: kind.into(), target, addresses: vec![address], ..Sighting::default() }
@@ -83,6 +98,7 @@ impl Flow {
         self.gate.witness.deny(
             Kind::Connection,
             &self.sighting(Kind::Connection).target,
+            Some(self.to.address),
             tripwire,
             reason,
         );
@@ -91,7 +107,25 @@ impl Flow {
 
     pub async fn dial(&self) -> io::Result<TcpStream> {
         let name = self.name.as_deref().filter(|_| self.is_stand_in);
-        self.gate.uplink.dial(SocketAddrV4::new(self.to.address, self.port), name).await
+        match self.gate.uplink.dial(SocketAddrV4::new(self.to.address, self.port), name).await {
+            Ok(stream) => self.fit(&stream).map(|()| stream),
+            Err(DialFailure::Other(error)) => Err(error),
+            Err(failure) => {
+                if let DialFailure::ProxyDown(_) = failure {
+                    self.gate.witness.blame_fleet(&failure.to_string());
+                }
+                Err(self.deny(Tripwire::None, &failure.to_string()))
+            }
+        }
+    }
+
+    /// The first few connections keep the kernel's own tuning, which a distant server needs.
+    fn fit(&self, socket: &TcpStream) -> io::Result<()> {
+        if self.buffer_bytes < relay::MAX_STEP {
+            SockRef::from(socket).set_recv_buffer_size(self.buffer_bytes)?;
+            SockRef::from(socket).set_send_buffer_size(self.buffer_bytes)?;
+        }
+        Ok(())
     }
 
     /// It counts, and is recorded, like any other connection.
@@ -132,7 +166,9 @@ impl Flow {
             .at(self.to.address)
             .iter()
             .any(|name| self.has_secrets_for(name));
+        self.fit(&guest)?;
         let handover = {
+            let _parting = Parting(self, &guest, &upstream);
             let outward = async {
                 let handover = if self.by_address && !has_secret {
                     None
@@ -152,11 +188,11 @@ impl Flow {
             tokio::select! {
                 handover = &mut outward => match handover? {
                     Some(handover) => handover,
-                    None => return inward.await,
+                    None => return inward.await.inspect(|()| self.is_complete.store(true, Relaxed)),
                 },
                 ended = &mut inward => {
                     ended?;
-                    return outward.await.map(drop);
+                    return outward.await.map(|_| self.is_complete.store(true, Relaxed));
                 }
             }
         };
@@ -232,11 +268,11 @@ impl Flow {
         left.min(Pace::step(policy.limit(|egress| egress.bytes_per_second)))
             .try_into()
             .unwrap_or(usize::MAX)
-            .clamp(1, relay::MAX_STEP)
+            .clamp(1, relay::MAX_STEP.min(self.buffer_bytes))
     }
 
-    /// Comes before the bytes are passed on. Returns the time to wait for before moving more.
-    pub fn spend(&self, direction: Direction, count: usize) -> io::Result<Option<Instant>> {
+    /// Comes before the bytes are passed on.
+    pub fn spend(&self, direction: Direction, count: usize) -> io::Result<()> {
         let (policy, count) = (self.gate.policy(), count as u64);
         let most = policy.limit(|egress| egress.max_bytes);
         if !self.gate.meter.bytes.take(count, most) {
@@ -248,6 +284,21 @@ impl Flow {
         if direction == Direction::Out {
             self.gate.bytes_out.add(count);
         }
-        Ok(self.gate.meter.bandwidth.spend(count, policy.limit(|egress| egress.bytes_per_second)))
+        self.gate.meter.bandwidth.spend(count, policy.limit(|egress| egress.bytes_per_second));
+        Ok(())
+    }
+}
+
+/// Lets the guest's and the server's sockets deliver what they hold, unless the connection was cut.
+struct Parting<'a>(&'a Flow, &'a TcpStream, &'a TcpStream);
+
+impl Drop for Parting<'_> {
+    fn drop(&mut self) {
+        let Self(flow, guest, upstream) = *self;
+        if flow.is_complete.load(Relaxed)
+            || flow.has_sent_all.load(Relaxed) && flow.gate.has_settled.load(Relaxed)
+        {
+            let _already_gone = [guest, upstream].map(relay::make_gentle);
+        }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::{SocketAddr, SocketAddrV4};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use mayfly_proto::egress::{Destination, NOT_ALLOWED};
@@ -14,7 +15,7 @@ use mayfly_proto::wire::GUEST;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, oneshot, watch};
-use tokio::time::{sleep, sleep_until, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -51,6 +52,10 @@ pub struct Gate {
     pub(super) bytes_out: Counter,
     /// How many connections may have more to send out.
     pub(super) sending: watch::Sender<usize>,
+    /// Has a clone for each connection that holds bytes that have yet to go out.
+    pub(super) backlog: Arc<()>,
+    /// The task has ended by itself, so what it has sent in full may still be delivered.
+    pub(super) has_settled: AtomicBool,
     pub(super) closed: CancellationToken,
     /// Connections whose SYN has been seen, by the guest's port and their destination.
     opening: Mutex<HashMap<(u16, SocketAddrV4), oneshot::Sender<TcpStream>>>,
@@ -75,6 +80,8 @@ impl Gate {
             meter: Meter::default(),
             bytes_out: Counter::default(),
             sending: watch::Sender::new(0),
+            backlog: Arc::default(),
+            has_settled: AtomicBool::new(false),
             closed: CancellationToken::new(),
             opening: Mutex::default(),
             connections: Arc::new(Semaphore::new(MAX_OPEN_CONNECTIONS)),
@@ -141,7 +148,8 @@ impl Gate {
         let mut sending = self.sending.subscribe();
         let drained = async {
             let mut before = None;
-            while before.replace(self.bytes_out.get()) != Some(self.bytes_out.get())
+            while (before.replace(self.bytes_out.get()) != Some(self.bytes_out.get())
+                || Arc::strong_count(&self.backlog) > 1)
                 && timeout(SETTLING_STEP, sending.wait_for(|&count| count == 0)).await.is_err()
             {
             }
@@ -149,6 +157,7 @@ impl Gate {
         if *self.sending.borrow() > 0 {
             drop(timeout(SETTLING_LIMIT, drained).await);
         }
+        self.has_settled.store(true, Relaxed);
     }
 
     /// Cuts every connection, and returns once each has been recorded.
@@ -163,9 +172,8 @@ impl Gate {
     }
 
     async fn pace(&self) {
-        if let Some(until) = self.meter.packets.spend(1, PACKETS_PER_SECOND) {
-            sleep_until(until).await;
-        }
+        self.meter.packets.spend(1, PACKETS_PER_SECOND);
+        self.meter.packets.turn().await;
     }
 
     async fn hear_queries(self: &Arc<Self>, wire: &Arc<Wire>) {
@@ -221,6 +229,7 @@ impl Gate {
         self.witness.deny(
             Kind::Connection,
             &format!("{scheme}{}", self.show(to)),
+            Some(to.address),
             tripwire,
             "only TCP leaves a VM",
         );
@@ -245,7 +254,13 @@ impl Gate {
         let flow = match self.permit(syn.to).await {
             Ok(flow) => flow,
             Err((to, tripwire, reason)) => {
-                self.witness.deny(Kind::Connection, &self.show(to), tripwire, &reason);
+                self.witness.deny(
+                    Kind::Connection,
+                    &self.show(to),
+                    Some(to.address),
+                    tripwire,
+                    &reason,
+                );
                 return wire.reset(&syn);
             }
         };
@@ -296,7 +311,8 @@ impl Gate {
             .try_acquire_owned()
             .map_err(|_| (to, Tripwire::None, crowded()))?;
         self.count_connection().map_err(|reason| (to, Tripwire::None, reason))?;
-        Ok(Flow::new(self, to, by_address, name, is_stand_in, turn))
+        let open = MAX_OPEN_CONNECTIONS - self.connections.available_permits();
+        Ok(Flow::new(self, to, by_address, name, is_stand_in, (turn, open)))
     }
 
     pub(super) fn count_connection(&self) -> Result<(), String> {

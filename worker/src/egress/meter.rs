@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 /// How much unused time can be made up for.
 const BURST: Duration = Duration::from_millis(50);
@@ -34,15 +34,31 @@ impl Counter {
 
 /// Spreads work out to a rate.
 #[derive(Default)]
-pub struct Pace(Mutex<Option<Instant>>);
+pub struct Pace {
+    free_at: Mutex<Option<Instant>>,
+    queue: tokio::sync::Mutex<()>,
+}
 
 impl Pace {
-    /// Returns the time to wait for before doing more, if that is still to come.
-    pub fn spend(&self, amount: u64, per_second: u64) -> Option<Instant> {
-        let (now, mut free_at) = (Instant::now(), self.0.lock());
+    pub fn spend(&self, amount: u64, per_second: u64) {
+        let (earliest, mut free_at) = (Instant::now() - BURST, self.free_at.lock());
         let cost = Duration::from_secs_f64(amount as f64 / per_second.max(1) as f64);
-        *free_at = Some(free_at.unwrap_or(now - BURST).max(now - BURST) + cost);
-        free_at.filter(|&at| at > now)
+        *free_at = Some(free_at.unwrap_or(earliest).max(earliest) + cost);
+    }
+
+    /// When the next step may be taken, if that is still to come.
+    pub fn busy_until(&self) -> Option<Instant> {
+        self.free_at.lock().filter(|&at| at > Instant::now())
+    }
+
+    /// Comes right before a step. Those who wait take turns.
+    pub async fn turn(&self) {
+        if self.busy_until().is_some() {
+            let _first_in_line = self.queue.lock().await;
+            while let Some(until) = self.busy_until() {
+                sleep_until(until).await;
+            }
+        }
     }
 
     /// The most to do in one step.

@@ -8,6 +8,7 @@
 //! ```
 
 mod blank;
+mod fleet;
 mod flow;
 mod gate;
 mod mediator;

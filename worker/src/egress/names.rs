@@ -88,7 +88,7 @@ impl Gate {
         let (policy, name) = (self.policy(), host_name(asked));
         let shown = name.as_deref().unwrap_or(asked);
         let deny = |tripwire, reason: &str| {
-            self.witness.deny(Kind::Lookup, shown, tripwire, reason);
+            self.witness.deny(Kind::Lookup, shown, None, tripwire, reason);
             Err(ResponseCode::NXDomain)
         };
         // Many programs ask for their peer's name, and do well without it.
@@ -113,8 +113,10 @@ impl Gate {
         } else {
             self.uplink.resolve(name).await
         };
-        let found =
-            found.map_err(|error| sighting.detail = format!("the resolver failed: {error:.200}"));
+        let found = found.map_err(|error| {
+            (sighting.denied, sighting.detail) =
+                (true, format!("the resolver failed: {error:.200}"))
+        });
         let mut open = Vec::from_iter(
             self.uplink.proxy_resolves.then(|| self.names.lock().stand_in_for(name)),
         );

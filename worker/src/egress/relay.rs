@@ -29,9 +29,32 @@ pub fn make_abrupt(socket: &TcpStream) -> io::Result<()> {
     SockRef::from(socket).set_linger(Some(Duration::ZERO))
 }
 
+pub fn make_gentle(socket: &TcpStream) -> io::Result<()> {
+    SockRef::from(socket).set_linger(None)
+}
+
 fn finish(socket: &TcpStream) -> io::Result<()> {
-    SockRef::from(socket).set_linger(None)?;
     SockRef::from(socket).shutdown(Shutdown::Write)
+}
+
+/// Does `read` once there is something to read, and it is the connection's turn.
+async fn in_turn<T>(
+    flow: &Flow,
+    direction: Direction,
+    from: &TcpStream,
+    mut read: impl FnMut() -> io::Result<T>,
+) -> io::Result<(T, Option<Arc<()>>)> {
+    loop {
+        from.readable().await?;
+        // Readiness does not count against the task's share of its thread.
+        tokio::task::coop::consume_budget().await;
+        let backlog = (direction == Direction::Out).then(|| Arc::clone(&flow.gate.backlog));
+        flow.gate.meter.bandwidth.turn().await;
+        match from.try_io(Interest::READABLE, &mut read) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            read => return Ok((read?, backlog)),
+        }
+    }
 }
 
 /// A receiver that has gone ends only this direction, since its last words may be on their way.
@@ -66,7 +89,7 @@ pub async fn pass(
                 }
             };
             // From here, a failure drops the pipe with what it holds.
-            let wait = flow.spend(direction, moved)?;
+            flow.spend(direction, moved)?;
             let sent = if moved == 0 {
                 0
             } else {
@@ -75,16 +98,13 @@ pub async fn pass(
             let mut rest = vec![0; moved - sent];
             reader.read_exact(&mut rest)?;
             PIPE.set(Some((reader, writer)));
-            Ok((moved, rest, wait))
+            Ok((moved, rest))
         };
-        let (moved, rest, wait) = from.async_io(Interest::READABLE, step).await?;
+        let ((moved, rest), _backlog) = in_turn(flow, direction, from, step).await?;
         if moved == 0 || write_all(to, &rest).await.is_err() {
             return Ok(false);
         }
         count -= moved as u64;
-        if let Some(until) = wait {
-            sleep_until(until).await;
-        }
     }
     Ok(true)
 }
@@ -115,10 +135,8 @@ pub async fn read_more(flow: &Flow, guest: &TcpStream, buffer: &mut Vec<u8>) -> 
         buffer.extend(&piece[..count]);
         Ok(count)
     };
-    let count = guest.async_io(Interest::READABLE, read).await?;
-    if let Some(until) = flow.spend(Direction::Out, count)? {
-        sleep_until(until).await;
-    }
+    let (count, _) = in_turn(flow, Direction::Out, guest, read).await?;
+    flow.spend(Direction::Out, count)?;
     Ok(count > 0)
 }
 
@@ -137,16 +155,20 @@ impl Socket {
 
     /// Ready with the most bytes to move now.
     fn poll_turn(&mut self, direction: Direction, context: &mut Context<'_>) -> Poll<usize> {
-        if let Some(wait) = &mut self.waits[direction as usize] {
-            ready!(wait.as_mut().poll(context));
+        let Some(flow) = &self.flow else { return Poll::Ready(usize::MAX) };
+        while let Some(until) = flow.gate.meter.bandwidth.busy_until() {
+            ready!(
+                self.waits[direction as usize]
+                    .insert(Box::pin(sleep_until(until)))
+                    .as_mut()
+                    .poll(context)
+            );
         }
-        Poll::Ready(self.flow.as_ref().map_or(usize::MAX, |flow| flow.step()))
+        Poll::Ready(flow.step())
     }
 
-    fn spend(&mut self, direction: Direction, count: usize) -> io::Result<()> {
-        let wait = self.flow.as_ref().map_or(Ok(None), |flow| flow.spend(direction, count))?;
-        self.waits[direction as usize] = wait.map(|until| Box::pin(sleep_until(until)));
-        Ok(())
+    fn spend(&self, direction: Direction, count: usize) -> io::Result<()> {
+        self.flow.as_ref().map_or(Ok(()), |flow| flow.spend(direction, count))
     }
 }
 
@@ -180,6 +202,6 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(finish(&self.stream))
+        Poll::Ready(make_gentle(&self.stream).and_then(|()| finish(&self.stream)))
     }
 }

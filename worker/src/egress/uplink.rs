@@ -1,29 +1,24 @@
 //! The worker's own side of egress, which all of its VMs share: resolving, dialling, and what is closed.
 
-use std::collections::HashSet;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::path::PathBuf;
 use std::str::FromStr;
-use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared, join_all};
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::{TokioResolver, system_conf};
-use mayfly_proto::durable;
 use mayfly_proto::egress::{Destination, closed_range};
 use mayfly_proto::wire::Routing;
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpStream, lookup_host};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+use super::fleet::Fleet;
 use super::relay;
 use super::tls::Tls;
 use crate::folder::Folder;
@@ -74,48 +69,46 @@ impl FromStr for Proxy {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum DialFailure {
+    /// No guest can bring this about.
+    #[error("the worker's upstream proxy is down: {0}")]
+    ProxyDown(io::Error),
+    #[error("the upstream proxy answered {0}")]
+    ProxyRefused(String),
+    #[error(transparent)]
+    Other(#[from] io::Error),
+}
+
 pub struct Uplink {
     resolver: TokioResolver,
     proxy: Option<Proxy>,
     pub(super) proxy_resolves: bool,
     pub(super) tls: Tls,
     routing: Mutex<Routing>,
-    /// The addresses of the fleet's nodes, and of the proxy.
-    fleet: Mutex<Shared<BoxFuture<'static, Arc<HashSet<IpAddr>>>>>,
-    /// So that they stay closed through a restart with no scheduler.
-    fleet_file: PathBuf,
+    pub fleet: Fleet,
 }
 
 impl Uplink {
     pub fn new(settings: EgressSettings, dir: &Folder) -> Result<Self> {
         let EgressSettings { resolver, proxy, proxy_resolves, authorities } = settings;
         ensure!(proxy.is_some() || !proxy_resolves, "--proxy-resolves needs --upstream-proxy");
-        let fleet_file = dir.join("fleet-hosts");
-        let known = fs::read_to_string(&fleet_file).unwrap_or_default();
+
         Ok(Self {
             resolver: new_resolver(resolver)?,
-            fleet: Mutex::new(addresses_of(
-                known.lines().map(Into::into).collect(),
-                proxy.as_ref(),
-            )),
+            fleet: Fleet::new(
+                dir.join("fleet-hosts"),
+                proxy.as_ref().map(|proxy| proxy.host.clone()),
+            ),
             proxy,
             proxy_resolves,
             tls: Tls::new(dir, &authorities)?,
             routing: Mutex::new(Routing::open()?),
-            fleet_file,
         })
     }
 
-    pub fn set_fleet(&self, hosts: Vec<String>) {
-        if let Err(error) = durable::replace(&self.fleet_file, hosts.join("\n")) {
-            tracing::error!("{error:#}");
-        }
-        *self.fleet.lock() = addresses_of(hosts, self.proxy.as_ref());
-    }
-
     pub(super) async fn destination(&self, address: Ipv4Addr, port: Option<u16>) -> Destination {
-        let fleet = self.fleet.lock().clone();
-        let is_ours = fleet.await.contains(&address.into())
+        let is_ours = self.fleet.has(address.into()).await
             || self.routing.lock().is_local(address).unwrap_or(true);
         Destination {
             address,
@@ -140,14 +133,25 @@ impl Uplink {
     }
 
     /// With a name, the proxy resolves that, and the address only stands in for it.
-    pub(super) async fn dial(&self, to: SocketAddrV4, name: Option<&str>) -> io::Result<TcpStream> {
+    pub(super) async fn dial(
+        &self,
+        to: SocketAddrV4,
+        name: Option<&str>,
+    ) -> Result<TcpStream, DialFailure> {
         let dial = async {
             let Some(Proxy { host, port, credentials }) = &self.proxy else {
-                return TcpStream::connect(to).await;
+                return Ok(TcpStream::connect(to).await?);
             };
             let target =
                 name.map_or_else(|| to.to_string(), |name| format!("{name}:{}", to.port()));
-            let mut stream = TcpStream::connect((host.as_str(), *port)).await?;
+            let mut stream = TcpStream::connect((host.as_str(), *port)).await.map_err(|error| {
+                match error.kind() {
+                    ErrorKind::ConnectionRefused
+                    | ErrorKind::HostUnreachable
+                    | ErrorKind::NetworkUnreachable => DialFailure::ProxyDown(error),
+                    _ => error.into(),
+                }
+            })?;
             stream
                 .write_all(
                     format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{credentials}\r\n")
@@ -161,10 +165,10 @@ impl Uplink {
             }
             match String::from_utf8_lossy(&answer).split_whitespace().nth(1).unwrap_or_default() {
                 status if status.starts_with('2') => Ok(stream),
-                status => Err(io::Error::other(format!("the upstream proxy answered {status:.3}"))),
+                status => Err(DialFailure::ProxyRefused(format!("{status:.3}"))),
             }
         };
-        let stream = timeout(DIAL_LIMIT, dial).await??;
+        let stream = timeout(DIAL_LIMIT, dial).await.map_err(io::Error::from)??;
         stream.set_nodelay(true)?;
         relay::make_abrupt(&stream)?;
         Ok(stream)
@@ -186,20 +190,4 @@ fn new_resolver(address: Option<SocketAddr>) -> Result<TokioResolver> {
     Ok(TokioResolver::builder_with_config(config, TokioRuntimeProvider::default())
         .with_options(options)
         .build()?)
-}
-
-/// Looked up when they are first needed, as the worker itself would look them up.
-fn addresses_of(
-    mut hosts: Vec<String>,
-    proxy: Option<&Proxy>,
-) -> Shared<BoxFuture<'static, Arc<HashSet<IpAddr>>>> {
-    hosts.extend(proxy.map(|proxy| proxy.host.clone()));
-    let find = async |host: String| {
-        let found = lookup_host((host.trim_matches(['[', ']']), 0)).await.map(Vec::from_iter);
-        found
-            .inspect_err(|error| tracing::warn!("can't close {host:?} to VMs: {error}"))
-            .unwrap_or_default()
-    };
-    let all = join_all(hosts.into_iter().map(find));
-    all.map(|found| Arc::new(found.iter().flatten().map(SocketAddr::ip).collect())).boxed().shared()
 }

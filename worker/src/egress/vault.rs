@@ -9,12 +9,15 @@ use hyper::header::HeaderValue;
 use mayfly_proto::fleet::{OpenedSecret, SecretOf};
 use mayfly_proto::types::Secret;
 use tokio::sync::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tonic::Status;
 
 use super::blank;
 use crate::link::Schedulers;
+use crate::witness::Witness;
 
+/// A wait for the schedulers that may well cost the task its result.
+const OUTAGE: Duration = Duration::from_secs(5);
 const MAX_HELD: usize = 256;
 
 pub struct Opened {
@@ -26,10 +29,12 @@ pub struct Opened {
     stale_at: Option<Instant>,
 }
 
+/// A name, a version and, for a token, its audience.
+type Key = (String, u64, Option<String>);
+
 pub struct Vault {
     schedulers: Schedulers,
-    /// By name, version and host.
-    held: Mutex<HashMap<(String, u64, String), Arc<Opened>>>,
+    held: Mutex<HashMap<Key, Arc<Opened>>>,
 }
 
 impl Vault {
@@ -37,9 +42,16 @@ impl Vault {
         Self { schedulers, held: Mutex::default() }
     }
 
-    pub async fn open(&self, secret: &Secret, host: &str) -> Result<Arc<Opened>, Status> {
-        let (key, mut held) =
-            ((secret.name.clone(), secret.version, host.to_owned()), self.held.lock().await);
+    pub async fn open(
+        &self,
+        secret: &Secret,
+        host: &str,
+        witness: &Witness,
+    ) -> Result<Arc<Opened>, Status> {
+        let (key, mut held) = (
+            (secret.name.clone(), secret.version, secret.identity.then(|| host.to_owned())),
+            self.held.lock().await,
+        );
         if let Some(opened) =
             held.get(&key).filter(|opened| opened.stale_at.is_none_or(|at| Instant::now() < at))
         {
@@ -53,7 +65,13 @@ impl Vault {
         let answer = self
             .schedulers
             .ask(|mut scheduler| async move { scheduler.open_secret(request.clone()).await });
-        let OpenedSecret { secret, value, fresh_ms } = answer.await?.into_inner();
+        let outage = async {
+            sleep(OUTAGE).await;
+            witness.blame_fleet("no scheduler answered while it waited for a secret");
+            std::future::pending().await
+        };
+        let answer = tokio::select! { biased; answer = answer => answer?, never = outage => never };
+        let OpenedSecret { secret, value, fresh_ms } = answer.into_inner();
         let secret = secret.unwrap_or_default();
         let token = match &secret.basic_user {
             Some(user) => {

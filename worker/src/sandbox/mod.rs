@@ -116,11 +116,9 @@ impl Sandbox {
             schedulers.clone(),
             policy.unwrap_or_default(),
         );
-        if state.has_vm {
-            witness.recover(|sighting| gate.recall(sighting));
-            if gate.has_egress() {
-                witness.blame_fleet("its worker restarted, which cut its network");
-            }
+        witness.recover(|sighting| gate.recall(sighting));
+        if state.has_vm && gate.has_egress() {
+            witness.blame_fleet("its worker restarted, which cut its network");
         }
         let sandbox = Self {
             attempt: schedulers.attempt.clone(),

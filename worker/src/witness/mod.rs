@@ -11,6 +11,7 @@ mod testimony;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs::File;
 use std::io::{self, Write};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use mayfly_proto::limits::MAX_LISTED;
@@ -109,11 +110,19 @@ impl Witness {
         self.state.lock().fleet_fault.clone()
     }
 
-    pub fn deny(&self, kind: Kind, target: &str, tripwire: Tripwire, reason: &str) {
+    pub fn deny(
+        &self,
+        kind: Kind,
+        target: &str,
+        address: Option<Ipv4Addr>,
+        tripwire: Tripwire,
+        reason: &str,
+    ) {
         let (target, detail) = (shorten(target), shorten(reason));
         self.note(Sighting {
             kind: kind.into(),
             target,
+            addresses: Vec::from_iter(address.map(|address| address.to_string())),
             denied: true,
             detail,
             tripwire: tripwire.into(),
@@ -243,10 +252,16 @@ mod tests {
         let witness = Witness::new(folder.path());
         witness.alert(Tripwire::RuntimeSocket, "/run/docker.sock");
         for number in 0..3 * MAX_RECORDED_PER_TRIPWIRE {
-            witness.deny(Kind::Lookup, &format!("{number}.example"), Tripwire::Outbound, "no");
+            witness.deny(
+                Kind::Lookup,
+                &format!("{number}.example"),
+                None,
+                Tripwire::Outbound,
+                "no",
+            );
         }
         witness.alert(Tripwire::RuntimeSocket, "/run/docker.sock");
-        witness.deny(Kind::Connection, "10.0.0.1:22", Tripwire::ClosedAddress, "no");
+        witness.deny(Kind::Connection, "10.0.0.1:22", None, Tripwire::ClosedAddress, "no");
         let (_, all) = recorded(folder.path());
         let last = Vec::from_iter(
             all[MAX_RECORDED_PER_TRIPWIRE + 1..].iter().map(|one| (one.kind(), one.tripwire())),
@@ -271,7 +286,7 @@ mod tests {
             medium: Some(Reaction::Quarantine.into()),
             ..Reactions::default()
         });
-        witness.deny(Kind::Lookup, "a.example", Tripwire::Outbound, "no");
+        witness.deny(Kind::Lookup, "a.example", None, Tripwire::Outbound, "no");
         assert!(witness.halt.borrow().is_none());
         witness.alert(Tripwire::HostMount, "/host");
         File::options().append(true).open(&witness.path).unwrap().write_all(&[40, 1]).unwrap();

@@ -67,7 +67,11 @@ fn gather(path: &Path, start: u64) -> io::Result<(Vec<Sighting>, u64)> {
 impl Witness {
     pub async fn keep_testifying(&self, schedulers: &Schedulers) -> Infallible {
         let mut written = self.written.subscribe();
-        while written.changed().await.is_ok() {
+        // An earlier run of the worker may have left some.
+        let mut told = 0;
+        while let Ok(length) = written.wait_for(|&length| length > told).await.map(|length| *length)
+        {
+            told = length;
             tokio::time::sleep(DELAY).await;
             self.testify(schedulers).await;
         }

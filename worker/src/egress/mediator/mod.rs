@@ -25,9 +25,12 @@ use tokio::net::TcpStream;
 use self::secrets::Secrets;
 use self::upstream::Upstream;
 use super::flow::Flow;
-use super::opening::without_port;
-use super::relay::Socket;
+use super::opening::{MAX_HEAD_BYTES, without_port};
+use super::relay::{MAX_STEP, Socket};
 use super::screen::Handover;
+
+/// About what one HTTP/2 stream costs.
+const STREAM_BYTES: u32 = 16 << 10;
 
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
@@ -52,7 +55,7 @@ pub async fn mediate(
     dialled: Option<TcpStream>,
     Handover { unread, tls, .. }: Handover,
 ) -> io::Result<()> {
-    let is_http2 = unread.starts_with(b"PRI * HTTP/2");
+    let is_http2 = tls.is_none() && unread.starts_with(b"PRI * HTTP/2");
     let (reader, writer) = tokio::io::split(Socket::new(guest, Some(Arc::clone(flow))));
     let guest = tokio::io::join(Cursor::new(unread).chain(reader), writer);
     let acceptor = tls
@@ -88,14 +91,23 @@ impl Mediator {
                 )
             }
         });
+        let window = self.window();
         let served = if self.is_http2 {
             http2::Builder::new(TokioExecutor::new())
                 .auto_date_header(false)
+                .max_concurrent_streams((window / STREAM_BYTES).clamp(1, 100))
+                .initial_connection_window_size(window)
+                .initial_stream_window_size(window)
+                .max_send_buf_size(STREAM_BYTES as usize)
                 .serve_connection(TokioIo::new(guest), service)
                 .await
         } else {
             let mut server = http1::Builder::new();
-            server.half_close(true).preserve_header_case(true).auto_date_header(false);
+            server
+                .max_buf_size(window as usize)
+                .half_close(true)
+                .preserve_header_case(true)
+                .auto_date_header(false);
             server.serve_connection(TokioIo::new(guest), service).with_upgrades().await
         };
         served.map_err(io::Error::other)?;
@@ -107,6 +119,11 @@ impl Mediator {
         }
         self.upstream.hang_up().await;
         Ok(())
+    }
+
+    /// The most that each side holds of a body or a head.
+    fn window(&self) -> u32 {
+        self.flow.buffer_bytes.clamp(MAX_HEAD_BYTES, MAX_STEP).try_into().unwrap_or(u32::MAX)
     }
 
     fn deny(&self, status: StatusCode, tripwire: Tripwire, reason: String) -> Refusal {

@@ -1,7 +1,6 @@
 //! Puts a host's secrets into a request, and takes them out of its response.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::stream;
 use http_body_util::{BodyExt, StreamBody};
@@ -17,8 +16,6 @@ use super::{Body, Mediator, Refusal};
 use crate::egress::blank::Blanker;
 use crate::egress::vault::Opened;
 
-/// A wait for the schedulers that may well cost the task its result.
-const OUTAGE: Duration = Duration::from_secs(5);
 /// With these a server would echo a secret in pieces, or read another method or path than was checked.
 const REMOVED: [&str; 8] = [
     "if-range",
@@ -39,15 +36,7 @@ impl Secrets {
         let (gate, port, mut all) = (&mediator.flow.gate, mediator.flow.port, Vec::new());
         let policy = gate.policy();
         for secret in policy.secrets_for(name, port) {
-            let mut opening = std::pin::pin!(gate.vault.open(secret, name));
-            let opened = match tokio::time::timeout(OUTAGE, &mut opening).await {
-                Ok(opened) => opened,
-                Err(_) => {
-                    gate.witness.blame_fleet("no scheduler answered while it waited for a secret");
-                    opening.await
-                }
-            };
-            match opened {
+            match gate.vault.open(secret, name, &gate.witness).await {
                 Ok(opened) => all.extend(
                     Rules::of(&opened.secret.hosts).has_name(name, Some(port)).then_some(opened),
                 ),
@@ -74,8 +63,15 @@ impl Secrets {
         };
         for Opened { secret, credential, .. } in self.0.iter().filter(applies).map(Arc::as_ref) {
             let mut recorded = mediator.recorded.lock();
-            let sighting =
-                || Sighting { detail: secret.name.clone(), ..mediator.flow.sighting(Kind::Secret) };
+            let sighting = || Sighting {
+                target: format!(
+                    "{}:{}",
+                    mediator.tls.as_deref().unwrap_or_default(),
+                    mediator.flow.port
+                ),
+                detail: secret.name.clone(),
+                ..mediator.flow.sighting(Kind::Secret)
+            };
             if !recorded.contains(&secret.name) && mediator.flow.gate.witness.note(sighting()) {
                 recorded.push(secret.name.clone());
             }

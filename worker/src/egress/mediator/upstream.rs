@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Mediator, Refusal};
+use super::{Mediator, Refusal, STREAM_BYTES};
 use crate::egress::relay::Socket;
 
 const HANG_UP_PATIENCE: Duration = Duration::from_secs(1);
@@ -75,7 +75,7 @@ async fn connect(mediator: &Mediator, dialled: Option<TcpStream>) -> Result<Stat
     };
     let socket = Socket::new(stream, None);
     let Some(name) = mediator.tls.clone() else {
-        return shake_hands(socket, mediator.is_http2).await;
+        return shake_hands(socket, mediator).await;
     };
     let secured = mediator
         .flow
@@ -92,20 +92,29 @@ async fn connect(mediator: &Mediator, dialled: Option<TcpStream>) -> Result<Stat
             format!("no verified TLS with the server: {error}"),
         )
     };
-    shake_hands(secured.map_err(unverified)?, false).await
+    shake_hands(secured.map_err(unverified)?, mediator).await
 }
 
 async fn shake_hands(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    is_http2: bool,
+    mediator: &Mediator,
 ) -> Result<State, Refusal> {
-    let stream = TokioIo::new(stream);
-    Ok(if is_http2 {
-        let (sender, connection) =
-            http2::handshake(TokioExecutor::new(), stream).await.map_err(Refusal::bad_gateway)?;
+    let (stream, window) = (TokioIo::new(stream), mediator.window());
+    Ok(if mediator.is_http2 {
+        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+            .initial_connection_window_size(window)
+            .initial_stream_window_size(window)
+            .max_send_buf_size(STREAM_BYTES as usize)
+            .handshake(stream)
+            .await
+            .map_err(Refusal::bad_gateway)?;
         State::Http2(sender, AbortOnDropHandle::new(tokio::spawn(connection)))
     } else {
-        let (sender, connection) = http1::handshake(stream).await.map_err(Refusal::bad_gateway)?;
+        let (sender, connection) = http1::Builder::new()
+            .max_buf_size(window as usize)
+            .handshake(stream)
+            .await
+            .map_err(Refusal::bad_gateway)?;
         State::Http1(sender, AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades())))
     })
 }
