@@ -101,6 +101,7 @@ fn a_tenant_chooses_what_each_severity_sets_off() {
         assert!(tenant.list("sandbox list").is_empty());
 
         let (frozen, audit) = trip("curl -s PRIVATE");
+        assert!(frozen["reason"].as_str().unwrap().ends_with(":80"), "{frozen}");
         row(&audit, json!({"tripwire": "closed-address", "reaction": "quarantine"}));
         let all = lab.list("sandbox list");
         let kept = row(&all, json!({"id": frozen["id"], "state": "quarantined", "tenant": "wary"}));
