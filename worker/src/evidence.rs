@@ -14,6 +14,7 @@ use mayfly_proto::types::Evidence;
 use crate::folder::Folder;
 use crate::host;
 use crate::jail::Frozen;
+use crate::snapshot::sparse;
 
 pub struct Locker(Folder);
 
@@ -44,7 +45,7 @@ impl Locker {
 
     pub fn keep(
         &self,
-        Scene { of, about, vmm, mut disk, is_automatic }: Scene,
+        Scene { of, about, vmm, disk, is_automatic }: Scene,
     ) -> Result<Evidence> {
         let path = self.path(&of)?;
         let home = path.with_file_name("");
@@ -62,7 +63,7 @@ impl Locker {
             !is_automatic || fs::read_dir(&home)?.count() < MAX_EVIDENCE,
             "the worker already keeps {MAX_EVIDENCE} of the tenant's VMs"
         );
-        let mut write = || {
+        let write = || {
             let mut archive = tar::Builder::new(
                 File::options().read(true).write(true).create_new(true).open(&draft)?,
             );
@@ -79,7 +80,11 @@ impl Locker {
                 memory.rewind()?;
                 archive.append_file("memory", &mut memory)?;
             }
-            archive.append_file("disk", &mut disk)?;
+            // The holes of a preallocated file come and go with the page cache, and tar refuses that.
+            let mut steady = tempfile::tempfile_in(&home)?;
+            sparse::copy(&disk, &steady)?;
+            steady.rewind()?;
+            archive.append_file("disk", &mut steady)?;
             let mut file = archive.into_inner()?;
             check_room()?;
             file.sync_all()?;
