@@ -17,7 +17,8 @@ use crate::strict;
 
 const TMP: &str = "/tmp";
 /// The agent writes these.
-const OWN_FILES: [&str; 4] = ["/etc/hostname", "/etc/hosts", "/etc/machine-id", "/etc/resolv.conf"];
+pub const OWN_FILES: [&str; 4] =
+    ["/etc/hostname", "/etc/hosts", "/etc/machine-id", "/etc/resolv.conf"];
 /// Containers are overlays, which can't keep their changes on another overlay.
 const ON_DISK: [(&str, &str); 2] =
     [("docker", "/var/lib/docker"), ("containerd", "/var/lib/containerd")];

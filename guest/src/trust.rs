@@ -16,7 +16,7 @@ const BUNDLES: [&str; 3] = [
     "/etc/ssl/ca-bundle.pem",
 ];
 /// Where `update-ca-certificates` finds it, should it write the bundle anew.
-const OWN_FILE: &str = "/usr/local/share/ca-certificates/mayfly.crt";
+pub const OWN_FILE: &str = "/usr/local/share/ca-certificates/mayfly.crt";
 
 /// The newest authority, and the bundle that has it. A saved VM may go on under another worker.
 #[derive(Default)]

@@ -22,18 +22,11 @@ use rustix::mount::OpenTreeFlags;
 
 use self::baseline::Baseline;
 use self::writer::Writer;
+use crate::{layout, trust};
 
 const TEMPLATE: &str = "/dev/.mayfly/template";
 const UPPER: &str = "/dev/.mayfly/disk/files";
 const BASELINE: &str = "/dev/.mayfly/disk/baseline";
-
-const AGENTS_FILES: [&str; 5] = [
-    "/etc/hostname",
-    "/etc/hosts",
-    "/etc/machine-id",
-    "/etc/resolv.conf",
-    "/usr/local/share/ca-certificates/mayfly.crt",
-];
 
 /// Starts to count changes, unless that has happened already.
 pub fn mark() -> Result<()> {
@@ -99,7 +92,9 @@ fn in_bare_root(work: impl FnOnce() -> Result<()>) -> Result<()> {
 /// Whether it belongs to this VM, and not to the image. `path` starts at the root, with no `/`.
 fn is_agents(path: &Path, meta: &Metadata) -> bool {
     let is = |own: &str| path.as_os_str() == &own[1..];
-    AGENTS_FILES.into_iter().any(is) || (is(TASK_DIR) && meta.is_symlink())
+    layout::OWN_FILES.into_iter().any(is)
+        || is(trust::OWN_FILE)
+        || (is(TASK_DIR) && meta.is_symlink())
 }
 
 /// Visits all that is below `top`, by its path from there: in order, and each folder before its

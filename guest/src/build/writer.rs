@@ -8,6 +8,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use rustix::fs::{lgetxattr, lgetxattr_query, llistxattr, llistxattr_query};
 use rustix::io::Errno;
 use tar::{Builder, EntryType, Header};
 
@@ -80,7 +81,8 @@ impl<W: Write> Writer<W> {
     }
 
     fn add_xattrs(&mut self, path: &Path) -> Result<()> {
-        let names = sized(|buffer| rustix::fs::llistxattr(path, buffer))?.unwrap_or_default();
+        let names = fetch(llistxattr_query(path), |buffer| llistxattr(path, buffer))?;
+        let names = names.unwrap_or_default();
         let mut records = BTreeMap::new();
         for name in names.split(|&byte| byte == 0) {
             if name.is_empty() || name.starts_with(b"trusted.overlay.") {
@@ -152,17 +154,19 @@ fn kind_of(meta: &Metadata) -> Option<EntryType> {
 }
 
 pub fn xattr(path: &Path, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
-    sized(|buffer| rustix::fs::lgetxattr(path, name, buffer))
+    fetch(lgetxattr_query(path, name), |buffer| lgetxattr(path, name, buffer))
 }
 
-/// For calls that answer an empty buffer with the size that they need.
-fn sized(call: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> io::Result<Option<Vec<u8>>> {
-    let mut buffer = match call(&mut []) {
+fn fetch(
+    size: Result<usize, Errno>,
+    fill: impl FnOnce(&mut [u8]) -> Result<usize, Errno>,
+) -> io::Result<Option<Vec<u8>>> {
+    let mut buffer = match size {
         Err(Errno::NODATA | Errno::NOTSUP) => return Ok(None),
         size => vec![0; size?],
     };
     if !buffer.is_empty() {
-        let size = call(&mut buffer)?;
+        let size = fill(&mut buffer)?;
         buffer.truncate(size);
     }
     Ok(Some(buffer))
