@@ -1,1 +1,28 @@
-//! Builds templates from OCI images and Dockerfiles.
+//! Builds templates from OCI images and Dockerfiles, through the public API.
+//!
+//! ```text
+//! a Dockerfile and its context ─┬─► Recipe ─► Builder::build ─► Builder::publish
+//! an image ─────────────────────┘             layers, and       a trial in a VM,
+//!                                             steps in VMs      and then the name
+//! ```
+//!
+//! Nothing of an image runs on this machine, or is unpacked onto its disk.
+
+mod build;
+mod context;
+pub mod dockerfile;
+mod oci;
+pub mod recipe;
+mod section;
+
+pub use build::{Builder, Failed, Options, Progress};
+pub use oci::{Image, Location};
+
+/// Makes a file with no name, on a disk that has room for a layer.
+pub type Scratch = fn() -> anyhow::Result<std::fs::File>;
+
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

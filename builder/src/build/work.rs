@@ -1,0 +1,102 @@
+//! A step as a command for a VM, and the keys under which its layer is cached.
+
+use std::io::{self, BufReader, Write};
+
+use anyhow::Result;
+use mayfly_proto::types::{Builtin, Bundle, Capture, Command, ImageConfig};
+use prost::Message;
+
+use crate::recipe::{Action, Origin};
+use crate::section::{BUFFER_BYTES, Section};
+
+/// Outside the image, so that it is in no layer.
+pub const SCRIPT: &str = "/dev/.script";
+
+pub struct Work<'a> {
+    pub command: Command,
+    pub origin: Option<&'a Origin>,
+    pub script: Option<&'a str>,
+}
+
+impl<'a> Work<'a> {
+    /// None for a step that changes no files.
+    pub fn of(action: &'a Action, config: &ImageConfig) -> Option<Self> {
+        let (command, origin, script) = match action {
+            Action::Run { argv, args, script } => {
+                let command = Command {
+                    argv: argv
+                        .iter()
+                        .cloned()
+                        .chain(script.as_ref().map(|_| SCRIPT.into()))
+                        .collect(),
+                    env: args.clone().into_iter().chain(config.env.clone()).collect(),
+                    cwd: crate::recipe::absolute("/", &config.workdir),
+                    user: config.user.clone(),
+                    ..Command::default()
+                };
+                (command, None, script.as_deref())
+            }
+            Action::Copy { from, to, owner, mode } => {
+                (builtin(Builtin::Place, ["COPY", to, owner, mode]), Some(from), None)
+            }
+            Action::Folder { path, owner } => (make_folder(path, owner), None, None),
+            Action::Workdir(path) => (make_folder(path, &config.user), None, None),
+            _ => return None,
+        };
+        Some(Self {
+            command: Command { capture: Capture::Changes.into(), ..command },
+            origin,
+            script,
+        })
+    }
+
+    /// Covers all that came before, this step, and `input`.
+    pub fn key(&self, history: &str, input: &str) -> String {
+        let command = self.command.encode_to_vec();
+        let script = self.script.unwrap_or_default();
+        hash([b"step 1", history.as_bytes(), &command, script.as_bytes(), input.as_bytes()])
+    }
+}
+
+pub fn builtin<'a>(builtin: Builtin, argv: impl IntoIterator<Item = &'a str>) -> Command {
+    let argv = argv.into_iter().map(Into::into).collect();
+    Command { argv, builtin: builtin.into(), cwd: "/".into(), ..Command::default() }
+}
+
+/// Placing nothing into a folder makes it.
+pub fn make_folder(path: &str, owner: &str) -> Command {
+    builtin(Builtin::Place, ["WORKDIR", &format!("{}/", path.trim_end_matches('/')), owner, ""])
+}
+
+pub fn identity(layers: &[Bundle]) -> String {
+    hash(layers.iter().map(Message::encode_to_vec))
+}
+
+pub fn hash(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    let mut hash = blake3::Hasher::new();
+    for part in parts {
+        hash.update(blake3::hash(part.as_ref()).as_bytes());
+    }
+    hash.finalize().to_string()
+}
+
+/// All that a tar archive says, but for times.
+pub fn content(archive: Section) -> Result<String> {
+    let mut hash = blake3::Hasher::new();
+    for entry in tar::Archive::new(BufReader::with_capacity(BUFFER_BYTES, archive)).entries()? {
+        let mut entry = entry?;
+        let mut header = entry.header().clone();
+        header.set_mtime(0);
+        header.set_cksum();
+        hash.update(header.as_bytes());
+        write!(hash, "{:?}{:?}{};", entry.path()?, entry.link_name()?, entry.size())?;
+        for record in entry.pax_extensions()?.into_iter().flatten() {
+            let record = record?;
+            if !matches!(record.key(), Ok("mtime" | "atime" | "ctime")) {
+                write!(hash, "{:?}{:?}", record.key_bytes(), record.value_bytes())?;
+            }
+        }
+        io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, entry), &mut hash)?;
+    }
+    Ok(hash.finalize().to_string())
+}
