@@ -83,8 +83,9 @@ impl Client {
         &self,
         id: &SandboxId,
         lifetime: Option<Duration>,
+        reboot: bool,
     ) -> Result<Sandbox, Error> {
-        let request = &ResumeRequest { id: id.to_string(), lifetime_ms: millis(lifetime) };
+        let request = &ResumeRequest { id: id.to_string(), lifetime_ms: millis(lifetime), reboot };
         self.retry(|mut rpc| async move { rpc.resume_sandbox(request.clone()).await }).await
     }
 

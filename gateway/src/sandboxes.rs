@@ -149,8 +149,9 @@ impl Gateway {
         let stays_paused = |code, reason: &str| {
             Status::new(code, format!("can't resume {id}, which stays paused: {reason}"))
         };
-        let single = self.record_of(caller, &id).await?;
+        let mut single = self.record_of(caller, &id).await?;
         if single.paused {
+            single.reboots = request.reboot;
             let runnable =
                 self.scheduler.check_runnable(&caller.tenant, single.spec(), single.host()).await;
             runnable.map_err(|refusal| stays_paused(refusal.code(), refusal.message()))?;

@@ -73,6 +73,10 @@ impl Cache {
         (file.metadata().ok()?.nlink() > 0).then_some(file)
     }
 
+    pub fn is_short_of_disk(&self) -> bool {
+        host::is_short_of_disk(&self.folder.path())
+    }
+
     pub fn draft(&self) -> io::Result<NamedTempFile> {
         NamedTempFile::new_in(self.folder.join("drafts"))
     }
@@ -165,7 +169,7 @@ impl Cache {
         files.sort_by_key(|(meta, _)| meta.accessed().ok());
         let mut total: u64 = files.iter().map(|(meta, _)| meta.blocks() * 512).sum();
         for (meta, path) in files {
-            if total <= self.budget_bytes && !host::is_short_of_disk(&self.folder.path()) {
+            if total <= self.budget_bytes && !self.is_short_of_disk() {
                 break;
             }
             let unused = File::open(&path).ok().filter(|file| file.try_lock().is_ok());

@@ -43,10 +43,7 @@ impl Locker {
         })
     }
 
-    pub fn keep(
-        &self,
-        Scene { of, about, vmm, disk, is_automatic }: Scene,
-    ) -> Result<Evidence> {
+    pub fn keep(&self, Scene { of, about, vmm, disk, is_automatic }: Scene) -> Result<Evidence> {
         let path = self.path(&of)?;
         let home = path.with_file_name("");
         let folder = durable::make_private_folder(&home)?;

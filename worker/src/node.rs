@@ -16,7 +16,7 @@ use crate::link::{News, Subordinate};
 use crate::pool::Lease;
 use crate::sandbox::journal::{Journal, Record};
 use crate::sandbox::life::{Life, Source, Surroundings};
-use crate::sandbox::{Sandbox, now_us};
+use crate::sandbox::{Sandbox, now_us, tenure};
 
 /// A gateway may ask for an attempt a moment before the order for it arrives.
 const ASSIGNMENT_PATIENCE: Duration = Duration::from_secs(2);
@@ -54,7 +54,9 @@ impl Node {
                     .sandbox
                     .main()
                     .and_then(|main| main.progress.borrow().exit.clone())
-                {
+                    .or_else(|| {
+                        life.sandbox.state.borrow().paused.as_ref().map(|_| tenure::paused())
+                    }) {
                     Some(exit) => Source::Spent(exit),
                     None if jail.is_empty() => Source::New(life.sandbox.ticket(pool)),
                     None => {

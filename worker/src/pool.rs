@@ -13,7 +13,7 @@ use mayfly_proto::types::{self, Resources, Spec};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::factory::{Factory, Vm};
 use crate::image::{Root, Unfit};
@@ -55,6 +55,8 @@ struct Kind {
     floor: usize,
     target: usize,
     last_needed_in_full: Instant,
+    /// Ends what is in the making.
+    wanted: DropGuard,
 }
 
 impl Kind {
@@ -69,6 +71,7 @@ impl Kind {
             floor,
             target: floor,
             last_needed_in_full: Instant::now(),
+            wanted: CancellationToken::new().drop_guard(),
         }
     }
 
@@ -193,6 +196,12 @@ impl Pool {
         let now = Instant::now();
         // Idle VMs use no CPU.
         let mut room = Resources { cpus: u32::MAX, ..self.capacity.less(state.leased) };
+        // A bake runs a user's code, and only a waiter's lease accounts for it.
+        state.kinds.retain(|_, kind| {
+            kind.proven
+                || kind.root.template.is_none()
+                || kind.waiting.iter().any(|waiter| !waiter.is_closed())
+        });
         let mut kinds: Vec<_> = state.kinds.iter_mut().collect();
         kinds.sort_by_key(|(_, kind)| std::cmp::Reverse(kind.last_needed_in_full));
         let mut nobody_waits = true;
@@ -217,7 +226,11 @@ impl Pool {
                 && (kind.making < kind.waiting.len() || refill && kind.pooled() < allowed)
             {
                 kind.making += 1;
-                self.spawn(Arc::clone(self).make(spec.clone(), Arc::clone(&kind.root)));
+                self.spawn(Arc::clone(self).make(
+                    spec.clone(),
+                    Arc::clone(&kind.root),
+                    kind.wanted.token().clone(),
+                ));
             }
         }
         state.kinds.retain(|_, kind| kind.target + kind.making + kind.waiting.len() > 0);
@@ -253,7 +266,7 @@ impl Pool {
         }
     }
 
-    async fn make(self: Arc<Self>, spec: Spec, root: Arc<Root>) {
+    async fn make(self: Arc<Self>, spec: Spec, root: Arc<Root>, wanted: CancellationToken) {
         let made = async {
             let vm =
                 self.factory.launch(&spec, &root, self.factory.stage(&spec, &root).await?).await?;
@@ -262,8 +275,9 @@ impl Pool {
             self.factory.rehearse(&vm, &root, nobody_waits).await?;
             Ok(vm)
         };
-        let mut made = made.await;
+        let made = wanted.run_until_cancelled(made).await;
         let mut state = self.state.lock();
+        let Some(mut made) = made.filter(|_| !wanted.is_cancelled()) else { return };
         let before = state.report();
         let is_unfit = made.as_ref().is_err_and(anyhow::Error::is::<Unfit>);
         if let Some(error) = made.as_ref().err().filter(|_| !is_unfit) {

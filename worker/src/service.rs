@@ -68,8 +68,9 @@ impl Worker for Service {
     async fn nudge(&self, request: Request<NudgeOf>) -> Result<Response<Empty>, Status> {
         self.member.require_scheduler(&request)?;
         let NudgeOf { attempt, command_id, nudge } = request.into_inner();
-        let (_, spool) =
+        let (sandbox, spool) =
             self.open(AttachOpen { attempt, command_id, ..AttachOpen::default() }).await?;
+        sandbox.require_new_agent()?;
         spool.nudge(nudge.unwrap_or_default()).await;
         Ok(Response::new(Empty {}))
     }

@@ -63,6 +63,9 @@ pub enum Action {
     Pause { id: SandboxId },
     /// Let a paused sandbox go on
     Resume {
+        /// Boot its disk afresh, which any worker can do; its files stay, and its processes are gone
+        #[arg(long)]
+        reboot: bool,
         id: SandboxId,
         /// How long it lasts from now [default: as long as it was last given]
         #[arg(long, value_name = "DURATION", value_parser = units::duration)]
@@ -128,7 +131,9 @@ pub async fn run(action: Action) -> Result<ExitCode> {
         Action::PortForward(args) => args.run(client).await?,
         Action::Url(args) => args.run(client).await?,
         Action::Pause { id } => drop(client.pause_sandbox(&id).await?),
-        Action::Resume { id, lifetime } => drop(client.resume_sandbox(&id, lifetime).await?),
+        Action::Resume { id, lifetime, reboot } => {
+            drop(client.resume_sandbox(&id, lifetime, reboot).await?)
+        }
         Action::Snapshot { id, idempotency_key } => {
             let snapshot = client.snapshot_sandbox(&id, idempotency_key.as_deref()).await?;
             terminal::print_line(terminal::escape(&snapshot.id))?;

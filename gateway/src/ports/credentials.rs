@@ -27,7 +27,12 @@ impl Credentials {
         let (ours, theirs): (Vec<_>, Vec<_>) = pairs.partition(|pair| is_named(pair, NAME));
         let value = |pair: &[u8]| Some(text(pair).split_once('=')?.1.to_owned());
         // All sandboxes are one site to a browser, so it adds the cookie to any other's requests.
-        let is_own = headers.get(ORIGIN).is_none_or(|sender| sender == origin);
+        let is_from_afar = headers
+            .get("sec-fetch-site")
+            .is_some_and(|site| site == "same-site" || site == "cross-site");
+        let is_embedded =
+            is_from_afar && headers.get("sec-fetch-dest").is_none_or(|role| role != "document");
+        let is_own = !is_embedded && headers.get(ORIGIN).is_none_or(|sender| sender == origin);
         let cookies = ours.into_iter().filter(|_| is_own).filter_map(value).collect();
         // HTTP/2 splits them over several lines, and HTTP/1.1 allows only one.
         let theirs = (!theirs.is_empty()).then(|| theirs.join(&b"; "[..]));

@@ -143,6 +143,7 @@ impl Leader {
                     tenant: job.tenant.into(),
                     template: state.records.template(&job.spec.template_digest).cloned(),
                     saved: job.saved.cloned(),
+                    reboots: job.single.is_some_and(|single| single.reboots),
                     is_copy: job.single.is_some_and(|single| single.is_copy),
                 };
                 session.unsent.assign.push(assignment);

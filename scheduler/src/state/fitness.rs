@@ -39,6 +39,7 @@ impl Single {
     pub fn host(&self) -> Host<'_> {
         match &self.command {
             Some(command) => Host::for_command(command),
+            None if self.reboots => Host::Current,
             None if !self.machine.is_empty() => Host::Like(&self.machine),
             None if self.pause_at_end || !self.public_ports.is_empty() => Host::Current,
             None => Host::Any,
@@ -145,7 +146,7 @@ impl State {
                 }
             }
             _ if !workers().any(|info| is_able(&info)) => match host {
-                Host::Like(_) => "no worker has the CPU model, host kernel and VMM that this VM was saved with; join one that has".into(),
+                Host::Like(_) => "no worker has the CPU model, host kernel and VMM that this VM was saved with; join one that has, or keep only its files with `mayfly sandbox resume --reboot`".into(),
                 _ => "the fleet's workers have a release that can't run this; upgrade them".into(),
             },
             _ if workers().any(|info| suits(info, spec, host, true)) => {

@@ -52,7 +52,9 @@ impl Job<'_> {
 
     /// Unless it is its worker's.
     pub fn kernel(&self) -> Option<&String> {
-        self.saved.map(|saved| &saved.kernel)
+        self.saved
+            .filter(|_| self.single.is_none_or(|single| !single.reboots))
+            .map(|saved| &saved.kernel)
     }
 }
 

@@ -116,7 +116,8 @@ impl State {
     /// For one that is on no worker and in no queue.
     pub(super) fn park(&mut self, id: String, setback: String, effects: &mut Effects) {
         let single = self.records.singles.get_mut(&id).expect("only a live sandbox is parked");
-        (single.paused, single.is_resuming, single.setback) = (true, false, setback);
+        (single.paused, single.is_resuming, single.setback, single.reboots) =
+            (true, false, setback, false);
         // The number stays, so that the next attempt fences off the last.
         single.latest = single.latest.take().map(|Try { number, count, .. }| Try {
             number,
@@ -128,7 +129,7 @@ impl State {
 
     pub(super) fn resume(
         &mut self,
-        ResumeRequest { id, lifetime_ms }: ResumeRequest,
+        ResumeRequest { id, lifetime_ms, reboot }: ResumeRequest,
         effects: &mut Effects,
     ) -> Result<(), Status> {
         let single = self.live_sandbox(&id)?;
@@ -136,12 +137,12 @@ impl State {
             return Ok(());
         }
         let tenant = single.tenant.clone();
-        self.index.accounts[&tenant].check_lanes(single)?;
+        self.index.accounts[&tenant].check_lanes(&Single { reboots: reboot, ..single.clone() })?;
         self.admit(&tenant, 1)?;
         let (order, now_us) = (self.next_number(), self.time().uptime_us);
         let single = self.records.singles.get_mut(&id).expect("it was found above");
         (single.paused, single.is_resuming, single.order) = (false, true, order);
-        (single.resumed_us, single.setback) = (now_us, String::new());
+        (single.resumed_us, single.setback, single.reboots) = (now_us, String::new(), reboot);
         single.latest.get_or_insert_default().count = 0;
         if lifetime_ms != 0 {
             single.lifetime_ms = lifetime_ms;

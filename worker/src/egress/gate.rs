@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use mayfly_proto::egress::{Destination, NOT_ALLOWED};
@@ -13,6 +13,7 @@ use mayfly_proto::types::sighting::Kind;
 use mayfly_proto::types::{Sighting, Tripwire};
 use mayfly_proto::wire::GUEST;
 use parking_lot::Mutex;
+use rcgen::KeyPair;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
@@ -24,6 +25,7 @@ use super::meter::{Counter, Meter};
 use super::names::{Names, STAND_INS};
 use super::policy::Enforced;
 use super::relay;
+use super::tls::Authority;
 use super::uplink::Uplink;
 use super::vault::Vault;
 use super::wire::{Overture, Syn, Wire};
@@ -46,6 +48,7 @@ pub struct Gate {
     pub(super) uplink: Arc<Uplink>,
     pub(super) witness: Arc<Witness>,
     pub(super) vault: Vault,
+    pub(super) authority: OnceLock<Authority>,
     pub(super) policy: watch::Sender<Arc<Enforced>>,
     pub(super) names: Mutex<Names>,
     pub(super) meter: Meter,
@@ -75,6 +78,7 @@ impl Gate {
             uplink,
             witness,
             vault: Vault::new(schedulers),
+            authority: OnceLock::new(),
             policy: watch::Sender::new(Arc::new(Enforced::new(policy))),
             names: Mutex::default(),
             meter: Meter::default(),
@@ -144,12 +148,27 @@ impl Gate {
         self.policy.borrow().given.egress.is_some()
     }
 
-    /// The certificate that the guest must trust, if it has secrets.
-    pub fn authority(&self) -> String {
-        if self.policy.borrow().given.secrets.is_empty() {
-            String::new()
-        } else {
-            self.uplink.tls.authority.clone()
+    /// Empty if it has no secrets. `record` is given the authority's key, if that is new.
+    pub fn authority(&self, record: impl FnOnce(Vec<u8>)) -> String {
+        if self.authority.get().is_none()
+            && !self.policy.borrow().given.secrets.is_empty()
+            && let Ok(key) = KeyPair::generate()
+        {
+            let key = key.serialize_der();
+            self.keep_authority(&key);
+            record(key);
+        }
+        let authority =
+            self.authority.get().filter(|_| !self.policy.borrow().given.secrets.is_empty());
+        authority.map(|authority| authority.certificate.clone()).unwrap_or_default()
+    }
+
+    /// From an earlier run of the worker, or from before the VM was saved.
+    pub fn keep_authority(&self, key: &[u8]) {
+        if !key.is_empty()
+            && let Ok(Ok(authority)) = KeyPair::try_from(key).map(Authority::new)
+        {
+            self.authority.get_or_init(|| authority);
         }
     }
 

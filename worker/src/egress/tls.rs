@@ -1,12 +1,9 @@
 //! The two TLS sessions of a connection that gets a secret: one with the guest, and one with the server.
 
-use std::fs;
-use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use mayfly_proto::durable;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
@@ -18,38 +15,34 @@ use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::folder::Folder;
-
 const DAY: Duration = Duration::from_secs(86_400);
 const HTTP_1: &[u8] = b"http/1.1";
 
-pub struct Tls {
-    /// In PEM. Only this worker's guests trust it.
-    pub authority: String,
+/// One VM's, which no other guest trusts.
+pub struct Authority {
+    /// In PEM.
+    pub certificate: String,
     issuer: Issuer<'static, KeyPair>,
+}
+
+impl Authority {
+    pub fn new(key: KeyPair) -> Result<Self> {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, "Mayfly worker");
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        Ok(Self { certificate: params.self_signed(&key)?.pem(), issuer: Issuer::new(params, key) })
+    }
+}
+
+pub struct Tls {
     /// For every host that the worker stands in for.
     key: (KeyPair, Arc<dyn SigningKey>),
     pub connector: TlsConnector,
 }
 
 impl Tls {
-    /// The authority's key is kept, since guests outlive the worker's process.
-    pub fn new(dir: &Folder, more_roots: &[u8]) -> Result<Self> {
-        let path = dir.join("guest-authority.key");
-        let issuer_key = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                let key = KeyPair::generate()?;
-                durable::replace(&path, key.serialize_der())?;
-                key
-            }
-            stored => {
-                KeyPair::try_from(stored?).context("guest-authority.key is damaged; delete it")?
-            }
-        };
-        let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, "Mayfly worker");
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    pub fn new(more_roots: &[u8]) -> Result<Self> {
         let mut client =
             ClientConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
                 .with_safe_default_protocol_versions()?
@@ -63,15 +56,10 @@ impl Tls {
             .crypto_provider()
             .key_provider
             .load_private_key(PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
-        Ok(Self {
-            authority: params.self_signed(&issuer_key)?.pem(),
-            issuer: Issuer::new(params, issuer_key),
-            key: (key, signer),
-            connector: Arc::new(client).into(),
-        })
+        Ok(Self { key: (key, signer), connector: Arc::new(client).into() })
     }
 
-    pub fn stand_in_for(&self, name: &str) -> Result<TlsAcceptor> {
+    pub fn stand_in_for(&self, name: &str, authority: &Authority) -> Result<TlsAcceptor> {
         let mut params = CertificateParams::new([name.into()])?;
         params.distinguished_name.push(DnType::CommonName, format!("{name:.64}"));
         params.serial_number = Some(rand::random::<u64>().into());
@@ -80,7 +68,7 @@ impl Tls {
         (params.not_before, params.not_after) =
             ((SystemTime::now() - DAY).into(), (SystemTime::now() + DAY).into());
         let certified = CertifiedKey::new(
-            vec![params.signed_by(&self.key.0, &self.issuer)?.into()],
+            vec![params.signed_by(&self.key.0, &authority.issuer)?.into()],
             Arc::clone(&self.key.1),
         );
         let mut server = ServerConfig::builder_with_provider(Arc::clone(

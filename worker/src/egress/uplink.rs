@@ -102,7 +102,7 @@ impl Uplink {
             ),
             proxy,
             proxy_resolves,
-            tls: Tls::new(dir, &authorities)?,
+            tls: Tls::new(&authorities)?,
             routing: Mutex::new(Routing::open()?),
         })
     }

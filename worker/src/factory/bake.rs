@@ -33,15 +33,19 @@ impl Factory {
             let what = format!("a snapshot of {} with {}", spec.template, spec.resources());
             tracing::info!(target: crate::PROGRESS, "baking {what} (once)");
             let began = Instant::now();
-            self.bake(spec, root, &draft).await.with_context(|| format!("can't bake {what}"))?;
+            let bake = async {
+                self.format(&draft.disk, spec.disk_mib).await?;
+                self.bake(spec, root, &draft).await
+            };
+            bake.await.with_context(|| format!("can't bake {what}"))?;
             let snapshots = Arc::clone(&self.snapshots);
             blocking(move || snapshots.publish(draft)).await?;
             tracing::info!("baked {what} in {:.1?}", began.elapsed());
         }
     }
 
-    async fn bake(&self, spec: &Spec, root: &Root, draft: &Snapshot) -> Result<()> {
-        self.format(&draft.disk, spec.disk_mib).await?;
+    /// Boots the draft's disk, and fills in the rest of it.
+    pub async fn bake(&self, spec: &Spec, root: &Root, draft: &Snapshot) -> Result<()> {
         draft.memory.set_len(spec.memory_mib * MIB)?;
         let jail = self.jail().await?;
         let initramfs = snapshot::create_for_vmm(&jail.private_path(file::INITRAMFS))?;

@@ -20,6 +20,7 @@ use tokio::time::timeout;
 
 use crate::agent::Agent;
 use crate::egress::Wire;
+use crate::host::JAIL_ROOT;
 use crate::image::{self, Images, Root, Unfit};
 use crate::jail::{Access, Jail, Jails, Limits};
 use crate::snapshot::{self, Snapshot, Store, sparse};
@@ -53,6 +54,8 @@ pub struct Factory {
     pub machine: String,
     snapshots: Arc<Store>,
     mkfs: PathBuf,
+    /// The holes in a saved VM's memory stand for the pages that it has not written.
+    has_exact_holes: bool,
     /// All that a snapshot depends on, apart from its spec.
     setting: blake3::Hasher,
     spare_jail: Mutex<Option<Jail>>,
@@ -76,8 +79,10 @@ impl Factory {
             .update(images.kernel.digest.as_bytes())
             .update(images.agent)
             .update(image::PICK_MODULES.as_bytes());
+        let has_exact_holes = sparse::has_exact_holes(&jails.folder.path()).unwrap_or(false);
         let (mkfs, snapshots) = (host::require_program("mke2fs")?, Arc::new(snapshots));
         Ok(Self {
+            has_exact_holes,
             driver,
             jails,
             images,
@@ -235,6 +240,10 @@ impl Factory {
         spec: &Spec,
         agent: Option<Agent>,
     ) -> Result<(File, File)> {
+        ensure!(
+            self.has_exact_holes,
+            "{JAIL_ROOT} on its worker must be on a filesystem with 4 KiB holes, such as ext4 or XFS"
+        );
         // The VMM keeps adding to the same files, so a save that fails later loses no page.
         for (name, length) in [(file::WRITTEN, spec.memory_mib * MIB), (file::NEW_STATE, 0)] {
             if jail.shared(name).await.is_err() {

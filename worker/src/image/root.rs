@@ -1,14 +1,17 @@
 //! A VM's root image: `base`, a template's layers made into one, or the `base` of another worker.
 
 use std::fs::File;
+use std::io::{self, Read};
 use std::sync::Arc;
 
 use anyhow::Result;
 use mayfly_proto::id::digest;
 use mayfly_proto::types::{ImageConfig, Template};
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio_util::sync::CancellationToken;
 
 use crate::blocking;
-use crate::cache::{Cache, Keep};
+use crate::cache::{Cache, Keep, Parts};
 use crate::link::Schedulers;
 
 pub struct Root {
@@ -23,6 +26,29 @@ pub struct Root {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Unfit(pub String);
+
+/// Each may take a CPU, and more than a gigabyte of memory.
+static FLATTENING: Semaphore = Semaphore::const_new(2);
+/// Little enough that even the most compressed layer is checked on often.
+const READ_BYTES: usize = 32 << 10;
+
+/// A layer that breaks off when nobody waits for it, or the disk is nearly full.
+struct Watched {
+    parts: Parts,
+    wanted: CancellationToken,
+    cache: Arc<Cache>,
+    _turn: Arc<SemaphorePermit<'static>>,
+}
+
+impl Read for Watched {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.wanted.is_cancelled() || self.cache.is_short_of_disk() {
+            return Err(io::Error::other("the worker's disk is nearly full, or the task has gone"));
+        }
+        let most = buffer.len().min(READ_BYTES);
+        self.parts.read(&mut buffer[..most])
+    }
+}
 
 impl Root {
     pub fn digest_for(template_digest: &str) -> String {
@@ -44,8 +70,17 @@ impl Root {
             was_cached = false;
             async move {
                 let parts = cache.fetch(layers, schedulers).await?;
+                let (turn, wanted) =
+                    (Arc::new(FLATTENING.acquire().await?), CancellationToken::new().drop_guard());
+                let (cache, token) = (Arc::clone(cache), wanted.token());
+                let watched = parts.into_iter().map(|parts| Watched {
+                    parts,
+                    wanted: token.clone(),
+                    cache: Arc::clone(&cache),
+                    _turn: Arc::clone(&turn),
+                });
                 let layers =
-                    Vec::from_iter(layers.iter().map(|layer| layer.compression()).zip(parts));
+                    Vec::from_iter(layers.iter().map(|layer| layer.compression()).zip(watched));
                 blocking(move || match mayfly_image::flatten(layers, &file) {
                     Err(mayfly_image::Error::Refused(why)) => {
                         Err(Unfit(format!("the template can't be unpacked: {why}")).into())

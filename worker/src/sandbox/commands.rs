@@ -40,6 +40,7 @@ impl Sandbox {
 
     /// Takes up the commands of a journal, or of a saved VM.
     pub(super) fn take_up(&self, mut record: Record) {
+        self.gate.keep_authority(&record.authority_key);
         record.lookups.iter().for_each(|lookup| self.gate.learn(lookup));
         let mut commands = Vec::from_iter(std::mem::take(&mut record.commands));
         commands.sort_by_key(|(_, command)| command.accepted_unix_us);
@@ -108,6 +109,13 @@ impl Sandbox {
             new.ok_or_else(|| Status::not_found(format!("{name} has no command {id}")))?;
         if self.is_task() || self.state.borrow().ended.is_some() {
             return Err(Status::failed_precondition(format!("{name} takes no more commands")));
+        }
+        if !command.user.is_empty()
+            || command.terminal.is_some()
+            || command.builtin != 0
+            || command.capture != 0
+        {
+            self.require_new_agent()?;
         }
         if self.state.borrow().is_pausing {
             return Err(Status::failed_precondition(format!(

@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use mayfly_proto::fleet::{Assignment, Ended};
-use mayfly_proto::types::{Command, Evidence, Exit, Sighting};
+use mayfly_proto::types::{Command, Evidence, Exit, Saved, Sighting};
 use parking_lot::Mutex;
 use prost::Message;
 
@@ -54,6 +54,11 @@ pub struct Record {
     /// The guest's, if it was not saved with one.
     #[prost(string, tag = "14")]
     pub kernel: String,
+    /// All of it is in the store, and the VM may go.
+    #[prost(message, tag = "15")]
+    pub paused: Option<Saved>,
+    #[prost(bytes, tag = "16")]
+    pub authority_key: Vec<u8>,
 }
 
 #[derive(Clone, Message, PartialEq)]

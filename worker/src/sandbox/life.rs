@@ -173,9 +173,20 @@ impl Sandbox {
         let mut halt = self.witness.halt.subscribe();
         let stop =
             async { halt.wait_for(Option::is_some).await.ok()?.clone().map(|halt| halt.exit) };
+        let expiry = async {
+            self.expires(false).await;
+            // A save that was asked for in time is seen through.
+            let under_way = self.state.borrow().saving;
+            drop(
+                self.state
+                    .subscribe()
+                    .wait_for(|state| under_way.is_none() || state.saving != under_way)
+                    .await,
+            );
+        };
         tokio::select! {
             exit = stop => exit.unwrap_or_default(),
-            () = self.expires(false), if !self.is_task() => Exit::because(Outcome::Timeout, "the sandbox reached the end of its lifetime"),
+            () = expiry, if !self.is_task() => Exit::because(Outcome::Timeout, "the sandbox reached the end of its lifetime"),
         }
     }
 

@@ -17,7 +17,7 @@ mod relay;
 mod remote;
 mod saving;
 pub mod spool;
-mod tenure;
+pub mod tenure;
 mod transcript;
 mod vigil;
 
@@ -33,6 +33,7 @@ use mayfly_proto::{saturate, unix_time};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::{Semaphore, mpsc, watch};
+use tonic::Status;
 
 use self::commands::Commands;
 use self::journal::{CommandRecord, Journal, Record};
@@ -55,6 +56,9 @@ pub struct Sandbox {
     /// What its VM is restored from, if not the template's snapshot.
     saved: Option<Saved>,
     is_copy: bool,
+    reboots: bool,
+    /// The last release started its VM, whose agent only runs plain commands.
+    has_old_agent: bool,
     /// A task has none: it ends with its command.
     lifetime: Option<Duration>,
     inputs: Option<Inputs>,
@@ -79,6 +83,8 @@ pub struct State {
     /// While it runs commands.
     remote: Option<Remote>,
     is_stopped: bool,
+    /// The number of the save that is under way.
+    saving: Option<u64>,
     is_pausing: bool,
     pub paused: Option<Saved>,
     evidence: Option<Evidence>,
@@ -121,8 +127,12 @@ impl Sandbox {
         let state = State {
             remote: None,
             is_stopped: record.is_stopped.unwrap_or_default(),
+            saving: None,
             is_pausing: false,
-            paused: record.ended.as_ref().and_then(|ended| ended.paused.clone()),
+            paused: record
+                .ended
+                .as_ref()
+                .map_or(record.paused.take(), |ended| ended.paused.clone()),
             has_vm: !record.jail.is_empty(),
             warm: record.warm,
             evidence: record.evidence.take(),
@@ -147,7 +157,7 @@ impl Sandbox {
             witness.blame_fleet("its worker restarted, which cut its network");
         }
         let kernels = [
-            assignment.saved.as_ref().map(|saved| &saved.kernel),
+            assignment.saved.as_ref().filter(|_| !assignment.reboots).map(|saved| &saved.kernel),
             Some(&record.kernel),
             Some(&around.pool.factory.images.kernel_version),
         ];
@@ -159,6 +169,8 @@ impl Sandbox {
             template: assignment.template,
             saved: assignment.saved,
             is_copy: assignment.is_copy,
+            reboots: assignment.reboots,
+            has_old_agent: record.kernel.is_empty() && state.has_vm,
             saves,
             tunnels: Arc::new(Semaphore::new(remote::MAX_TUNNELS)),
             gate,
@@ -200,6 +212,24 @@ impl Sandbox {
                 })
                 .await,
         );
+    }
+
+    pub fn require_new_agent(&self) -> Result<(), Status> {
+        let refusal = || {
+            Status::failed_precondition(format!(
+                "{} was started before its worker was upgraded, and only runs plain commands",
+                self.attempt.sandbox_id
+            ))
+        };
+        if self.has_old_agent { Err(refusal()) } else { Ok(()) }
+    }
+
+    /// The certificate that the guest must trust, if it has secrets. Its key is the VM's own, and is
+    /// recorded, since processes that trust it outlive the worker and may move to another.
+    fn authority(&self) -> String {
+        self.gate.authority(|key| {
+            drop(self.journal.append(&Record { authority_key: key, ..Record::default() }))
+        })
     }
 
     pub fn is_task(&self) -> bool {

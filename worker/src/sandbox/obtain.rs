@@ -15,6 +15,7 @@ use crate::factory::Vm;
 use crate::image::Root;
 use crate::jail::Jail;
 use crate::pool::Ticket;
+use crate::snapshot::Snapshot;
 
 const RECONNECTION_LIMIT: Duration = Duration::from_secs(120);
 
@@ -58,10 +59,13 @@ impl Sandbox {
 
     async fn restore(&self, saved: &Saved, around: &Surroundings) -> Result<(Vm, Record)> {
         let (factory, depot) = (&around.pool.factory, &around.depot);
-        ensure!(saved.machine == factory.machine, "it was saved on another kind of host");
+        ensure!(
+            self.reboots || saved.machine == factory.machine,
+            "it was saved on another kind of host"
+        );
         let root = async {
             let (own, _) = self.root(around).await?;
-            if own.digest == saved.root_digest {
+            if own.digest == saved.root_digest || self.reboots && saved.root.is_none() {
                 return Ok(own);
             }
             let bundle =
@@ -69,6 +73,17 @@ impl Sandbox {
             let file = depot.root_of(bundle, &self.schedulers).await?;
             Ok(Arc::new(Root { file, digest: saved.root_digest.clone(), template: None }))
         };
+        if self.reboots {
+            let (root, mut record) = tokio::try_join!(root, self.unpack_commands(saved, depot))?;
+            for command in record.commands.values_mut() {
+                command.exit.get_or_insert_with(|| {
+                    Exit::because(Outcome::Cancelled, "the sandbox was rebooted")
+                });
+            }
+            let bake = async |draft: &Snapshot| factory.bake(&self.spec, &root, draft).await;
+            let snapshot = depot.reboot(saved, &self.spec, &self.schedulers, bake).await?;
+            return Ok((factory.restore(&self.spec, &root, snapshot, true).await?, record));
+        }
         let (root, snapshot, record) = tokio::try_join!(
             root,
             depot.snapshot_of(saved, &self.spec, &self.schedulers),

@@ -56,7 +56,7 @@ pub async fn run(sandbox: &Sandbox, agent: &Agent, job: &Job) -> Result<(Exit, R
         max_files_out,
         last,
         unix_ns: 0,
-        authority: sandbox.gate.authority(),
+        authority: sandbox.authority(),
     };
     let mut line = tokio::select! {
         line = agent.start(start) => match line {

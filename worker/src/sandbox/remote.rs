@@ -19,6 +19,7 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 impl Sandbox {
     /// Waits while the VM is starting, or is stopped for a snapshot.
     async fn remote(&self) -> Result<Remote, Status> {
+        self.require_new_agent()?;
         let remote = self
             .state
             .subscribe()
@@ -60,7 +61,7 @@ impl Sandbox {
                 TunnelFrame { data, end, .. } if data.len() <= MAX_CHUNK => {
                     Ok(TunnelFrame { data, end, ..TunnelFrame::default() })
                 }
-                _ => Err(Status::aborted("the guest sent too much at once")),
+                _ => Err(Status::internal("the guest sent too much at once")),
             });
             let relay = async {
                 while let Some(frame) = replies.next().await
@@ -86,7 +87,7 @@ impl Sandbox {
 async fn answer<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
     timeout(ANSWER_LIMIT, call)
         .await
-        .map_err(|_| Status::aborted("the guest's agent did not answer"))?
+        .map_err(|_| Status::internal("the guest's agent did not answer"))?
         .map_err(vetted)
 }
 
@@ -95,7 +96,7 @@ fn vetted(status: Status) -> Status {
     let code = if status.code() == Code::FailedPrecondition {
         Code::FailedPrecondition
     } else {
-        Code::Aborted
+        Code::Internal
     };
     Status::new(code, shorten(status.message()))
 }

@@ -48,6 +48,7 @@ impl Sandbox {
         if self.is_task() {
             return Err(Status::failed_precondition("only a sandbox can be saved"));
         }
+        self.require_new_agent()?;
         let saved = async {
             if pause {
                 let (reply, failure) = oneshot::channel();
@@ -89,29 +90,29 @@ impl Sandbox {
     ) -> Result<Packed> {
         let (factory, depot) = (&around.pool.factory, Arc::clone(&around.depot));
         let from =
-            async |name| jail.shared(name).await.context("an earlier release of Mayfly started it");
+            async |name| jail.shared(name).await.with_context(|| format!("its jail has no {name}"));
         let (memory, disk, root) =
             (from(file::MEMORY).await?, from(file::ORIGIN).await?, from(file::TEMPLATE).await?);
         let root = Some(root).filter(|_| self.template.is_none());
-        let origin = self.saved.clone().unwrap_or_else(|| {
+        let mut origin = Saved {
+            machine: factory.machine.clone(),
+            kernel: self.kernel.clone(),
+            ..self.saved.clone().unwrap_or_default()
+        };
+        if root.is_none() {
+            origin.root_digest = Root::digest_for(&self.spec.template_digest);
+        } else if self.saved.is_none() {
+            // It may have been built again since the VM started.
             let inode = |file: &File| file.metadata().map(|meta| meta.ino()).ok();
             let base = factory
                 .images
                 .built_in(&self.spec.template)
                 .ok()
                 .filter(|base| inode(&base.file) == root.as_ref().and_then(inode));
-            let root_digest = match root {
-                Some(_) => base.map(|base| base.digest.clone()).unwrap_or_default(),
-                None => Root::digest_for(&self.spec.template_digest),
-            };
-            Saved {
-                machine: factory.machine.clone(),
-                kernel: self.kernel.clone(),
-                root_digest,
-                ..Saved::default()
-            }
-        });
-        if self.saved.is_none() {
+            origin.root_digest = base.map(|base| base.digest.clone()).unwrap_or_default();
+        }
+        if self.saved.is_none() || self.reboots {
+            (origin.memory, origin.disk) = Default::default();
             let (bases, depot) = (
                 [&memory, &disk]
                     .into_iter()
@@ -160,12 +161,14 @@ impl Sandbox {
     /// A tar archive: what the journal says of the commands, and then their output.
     fn pack_commands(&self) -> Result<impl FnOnce(&mut Packer) -> Result<()> + use<>> {
         let commands = self.commands.lock();
-        let Record { commands: mut known, cancelled, cut, .. } = self.journal.read()?;
+        let Record { commands: mut known, cancelled, cut, authority_key, .. } =
+            self.journal.read()?;
         known.retain(|id, _| id.parse().is_ok_and(|id| commands.by_id.contains_key(&id)));
         let record = Record {
             commands: known,
             cancelled,
             cut,
+            authority_key,
             lookups: self.gate.lookups(),
             ..Record::default()
         }
@@ -214,9 +217,9 @@ impl Sandbox {
                 );
                 std::io::copy(&mut entry, &mut File::create(folder.join(name))?)?;
             }
-            let Record { commands, cancelled, cut, lookups, .. } =
+            let Record { commands, cancelled, cut, lookups, authority_key, .. } =
                 Record::decode(record.as_slice())?;
-            Ok(Record { commands, cancelled, cut, lookups, ..Record::default() })
+            Ok(Record { commands, cancelled, cut, lookups, authority_key, ..Record::default() })
         })
         .await
     }

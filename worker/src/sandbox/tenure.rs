@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Sandbox;
 use super::collect::Courier;
+use super::journal::Record;
 use super::life::{Life, Machine, Surroundings, fault};
 use super::relay::{self, Job};
 use super::saving::SaveRequest;
@@ -23,6 +24,10 @@ use crate::pool::Ticket;
 /// For a sandbox that can't pause at the end of its lifetime, before it is ended after all.
 const PAUSE_TRIES: usize = 10;
 const PAUSE_RETRY: Duration = Duration::from_secs(30);
+
+pub fn paused() -> Exit {
+    Exit::because(Outcome::Cancelled, "the sandbox was paused")
+}
 
 impl Life {
     /// Fills `vm`, unless that has its jail already, and runs commands in it until it must end.
@@ -73,13 +78,13 @@ impl Life {
     ) -> Result<Infallible, Exit> {
         let (sandbox, mut jobs) = (Arc::clone(&self.sandbox), Vec::new());
         let (mut failed_pauses, mut next_try) = (0, Instant::now());
-        loop {
+        for save in 0.. {
             let agent = match &mut *connection {
                 Some(agent) => agent,
                 none => none.insert(sandbox.reconnect(jail, around).await?),
             };
             sandbox.state.send_modify(|state| {
-                (state.remote, state.is_pausing) = (Some(agent.remote()), false)
+                (state.remote, state.saving, state.is_pausing) = (Some(agent.remote()), None, false)
             });
             let request = tokio::select! {
                 biased;
@@ -87,9 +92,9 @@ impl Life {
                 () = async { sleep_until(next_try).await; sandbox.expires(true).await }, if !sandbox.is_task() => None,
             };
             let is_pausing = !matches!(request, Some(SaveRequest::Snapshot(_)));
-            sandbox
-                .state
-                .send_modify(|state| (state.remote, state.is_pausing) = (None, is_pausing));
+            sandbox.state.send_modify(|state| {
+                (state.remote, state.saving, state.is_pausing) = (None, Some(save), is_pausing)
+            });
             // Input that was on its way is lost, and its senders must start over.
             jobs.iter()
                 .for_each(|job| job.spool.progress.send_modify(|progress| progress.breaks += 1));
@@ -102,11 +107,14 @@ impl Life {
                 Some(SaveRequest::Pause(reply)) => Some(reply),
                 None => None,
             };
-            match (async { packed?.store(&sandbox.schedulers).await }.await, reply) {
-                (Ok(saved), _) => {
-                    sandbox.state.send_modify(|state| state.paused = Some(saved));
-                    return Err(Exit::because(Outcome::Cancelled, "the sandbox was paused"));
-                }
+            let pause = async {
+                let paused = Some(packed?.store(&sandbox.schedulers).await?);
+                sandbox.journal.append(&Record { paused: paused.clone(), ..Record::default() })?;
+                sandbox.state.send_modify(|state| state.paused = paused);
+                anyhow::Ok(())
+            };
+            match (pause.await, reply) {
+                (Ok(()), _) => return Err(paused()),
                 (Err(error), Some(reply)) => drop(reply.send(error)),
                 (Err(error), None) if failed_pauses + 1 == PAUSE_TRIES => {
                     return Err(Exit::because(
@@ -122,6 +130,7 @@ impl Life {
                 }
             }
         }
+        unreachable!("there is always another save")
     }
 
     /// Takes up those of `jobs` that have not ended, and adds each new one.

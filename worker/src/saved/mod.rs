@@ -8,17 +8,20 @@ mod parcel;
 mod patch;
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::BufReader;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use mayfly_proto::id::random_text;
 use mayfly_proto::limits::{MAX_IMAGE_BYTES, MIB};
 use mayfly_proto::types::{Bundle, Saved, Spec};
 use parking_lot::Mutex;
+use tempfile::NamedTempFile;
+use tokio::time::timeout;
 
 pub use self::parcel::{Packer, Parcel};
 use crate::blocking;
@@ -29,6 +32,8 @@ use crate::snapshot::{Snapshot, sparse};
 /// A longer chain is stored anew as one patch.
 const MAX_PATCHES: usize = 32;
 const MAX_STATE_BYTES: u64 = 64 * MIB;
+/// For each blob. A VM must not stand still for as long as an outage lasts.
+const UPLOAD_LIMIT: Duration = Duration::from_secs(180);
 const UPLOADS_AT_ONCE: usize = 4;
 
 /// A stopped VM's files, each beside the one that it was restored from.
@@ -89,7 +94,7 @@ impl Depot {
         files.iter().try_for_each(|file| self.pack_base(file).map(drop))
     }
 
-    /// `saved` is what the VM was restored from, and is empty for a baked snapshot.
+    /// `saved` is what the VM was restored from, and has no patches if that was baked.
     pub fn pack(
         &self,
         mut saved: Saved,
@@ -162,6 +167,36 @@ impl Depot {
         Ok(Snapshot { memory, state, disk, baked: None })
     }
 
+    /// A snapshot that `bake` makes anew from the saved VM's disk.
+    pub async fn reboot(
+        &self,
+        saved: &Saved,
+        spec: &Spec,
+        schedulers: &Schedulers,
+        bake: impl AsyncFnOnce(&Snapshot) -> Result<()>,
+    ) -> Result<Snapshot> {
+        let source = self.assemble(&saved.disk, spec.disk_mib * MIB, schedulers).await?;
+        let drafts = [self.cache.draft()?, self.cache.draft()?, self.cache.draft()?];
+        // The VMM has a uid of its own. The folder keeps all others out.
+        let share = |draft: &NamedTempFile| {
+            draft
+                .as_file()
+                .set_permissions(Permissions::from_mode(0o666))
+                .and_then(|()| draft.reopen())
+        };
+        let [memory, state, disk] = drafts.each_ref().map(share);
+        let disk = blocking(move || {
+            let disk = disk?;
+            sparse::copy(&source, &disk)?;
+            Ok(disk)
+        })
+        .await?;
+        bake(&Snapshot { memory: memory?, state: state?, disk, baked: None }).await?;
+        let [memory, state, disk] =
+            drafts.map(|draft| self.cache.add(&random_text(26), draft, Keep::UntilRestart));
+        Ok(Snapshot { memory: memory?, state: state?, disk: disk?, baked: None })
+    }
+
     pub async fn root_of(&self, root: &Bundle, schedulers: &Schedulers) -> Result<File> {
         self.assemble(std::slice::from_ref(root), MAX_IMAGE_BYTES, schedulers)
             .await
@@ -176,8 +211,11 @@ impl Packed {
                 .into_iter()
                 .flat_map(|parcel| parcel.bundle.blobs.into_iter().zip(parcel.files)),
         );
-        let upload =
-            |(digest, file): (String, File)| async move { schedulers.upload(&digest, &file).await };
+        let upload = |(digest, file): (String, File)| async move {
+            timeout(UPLOAD_LIMIT, schedulers.upload(&digest, &file))
+                .await
+                .context("the blob store does not answer")?
+        };
         stream::iter(blobs)
             .map(upload)
             .buffer_unordered(UPLOADS_AT_ONCE)

@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
@@ -33,4 +35,15 @@ pub fn copy(source: &File, mut target: &File) -> io::Result<()> {
         target.seek(io::SeekFrom::Start(start))?;
         io::copy(&mut reader.by_ref().take(end - start), &mut target).map(drop)
     })
+}
+
+/// Whether a file in this folder tells each page that was written, even with zeros, from a hole.
+pub fn has_exact_holes(folder: &Path) -> io::Result<bool> {
+    const PAGE: u64 = 4096;
+    let (file, pages) = (tempfile::tempfile_in(folder)?, [(3, 1), (700, 0)]);
+    file.set_len(1024 * PAGE)?;
+    pages.iter().try_for_each(|&(page, byte)| file.write_all_at(&[byte; 4096], page * PAGE))?;
+    file.sync_data()?;
+    Ok(extents(&file)?.collect::<io::Result<Vec<_>>>()?
+        == pages.map(|(page, _)| page * PAGE..(page + 1) * PAGE))
 }

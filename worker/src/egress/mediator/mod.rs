@@ -8,6 +8,7 @@ mod upstream;
 use std::io::{self, Cursor};
 use std::sync::Arc;
 
+use anyhow::Context;
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
@@ -60,7 +61,15 @@ pub async fn mediate(
     let guest = tokio::io::join(Cursor::new(unread).chain(reader), writer);
     let acceptor = tls
         .as_deref()
-        .map(|name| flow.gate.uplink.tls.stand_in_for(name))
+        .map(|name| {
+            flow.gate.uplink.tls.stand_in_for(
+                name,
+                flow.gate
+                    .authority
+                    .get()
+                    .context("no command has started since the VM was given secrets")?,
+            )
+        })
         .transpose()
         .map_err(io::Error::other)?;
     let mediator = Arc::new(Mediator {
