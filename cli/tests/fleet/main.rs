@@ -7,17 +7,23 @@ mod harness;
 
 /// Whole fleets of their own, whatever runs the VMs. They always use QEMU.
 mod cluster {
+    mod admission;
     mod audit;
     mod backups;
     mod batch_files;
     mod batches;
     mod damage;
+    mod docker;
     mod egress;
     mod human_eval;
+    mod layers;
     mod membership;
+    mod object_store;
     mod quotas;
     mod replicas;
+    mod sandboxes;
     mod secrets;
+    mod templates;
     mod tenants;
     mod workers;
 }
@@ -42,8 +48,12 @@ mod contract {
     mod isolation;
     mod limits;
     mod outcomes;
+    mod ports;
     mod recovery;
     mod refusals;
     mod sandboxes;
+    mod saving;
     mod streams;
+    mod templates;
+    mod tools;
 }

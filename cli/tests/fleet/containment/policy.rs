@@ -1,6 +1,6 @@
 //! A VM reaches what its policy allows, for as long as it allows it.
 
-use crate::harness::{Lab, column, listed};
+use crate::harness::{Lab, Sandbox, column, listed};
 
 #[test]
 fn with_no_policy_everything_fails_at_once_and_is_listed() {
@@ -147,5 +147,16 @@ fn a_change_of_policy_or_of_the_grant_cuts_what_is_no_longer_allowed() {
         lab.mayfly("tenant ungrant changing egress").ok();
         probe.check(&format!("outlast {c} => cut\n tcp {c} 7 => ECONNREFUSED"));
         assert_eq!([first, second, third].map(|site| site.events("connection").len()), [1, 1, 2]);
+    });
+}
+
+#[test]
+fn a_copy_is_held_to_a_policy_of_its_own() {
+    Lab::shared(|lab, site| {
+        let original = lab.sandbox(&site.fill("--allow IP:7"));
+        let check = |sandbox: &Sandbox, table| sandbox.call("exec", "").check(&site.fill(table));
+        check(&original.fork("")[0], "tcp IP 7 => echoed");
+        check(&original.fork("--no-egress")[0], "tcp IP 7 => ECONNREFUSED");
+        check(&original, "tcp IP 7 => echoed");
     });
 }

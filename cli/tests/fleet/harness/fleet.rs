@@ -116,7 +116,7 @@ impl Fleet {
         &self.url
     }
 
-    pub(super) fn admin(&self) -> User {
+    pub fn admin(&self) -> User {
         User { urls: self.url.clone(), key: self.key.clone() }
     }
 

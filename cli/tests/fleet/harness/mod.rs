@@ -5,11 +5,14 @@ mod call;
 mod cluster;
 mod fleet;
 mod host;
+mod image;
 mod internet;
 mod lab;
 mod node;
 mod probe;
+mod terminal;
 mod user;
+mod web;
 
 use std::process::Command;
 use std::thread::sleep;
@@ -22,10 +25,13 @@ pub use call::{Call, Process, mayfly};
 pub use cluster::Cluster;
 pub use fleet::{Fleet, isolation};
 pub use host::{Footprint, files_holding, is_alive};
-pub use internet::{IPV6_HOST, Internet, METADATA, ROUTER, Site, WORKER, as_root};
+pub use image::{Layer, saved_image, sha256};
+pub use internet::{IPV6_HOST, Internet, METADATA, ROUTER, Site, WORKER, as_root, enter_loopback};
 pub use lab::Lab;
 pub use node::Node;
+pub use terminal::Terminal;
 pub use user::{Sandbox, User};
+pub use web::{Wire, curl};
 
 /// The only size beside the default, since each size costs a snapshot.
 pub const SMALL: &str = "--cpus 2 --memory 256M --disk 64M";

@@ -98,6 +98,29 @@ impl Sandbox {
         });
     }
 
+    #[track_caller]
+    pub fn wait_for_log(&self, command: &str, text: &str) {
+        self.call("logs", &format!("{command} --follow")).spawn().wait_for(text);
+    }
+
+    /// Its row of `sandbox list`, or null.
+    #[track_caller]
+    pub fn listed(&self) -> Value {
+        let all = self.owner.list("sandbox list");
+        all.into_iter().find(|listed| listed["id"] == self.id).unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn commands(&self) -> Vec<Value> {
+        self.owner.list(&format!("sandbox ps {}", self.id))
+    }
+
+    #[track_caller]
+    pub fn fork(&self, options: &str) -> Vec<Self> {
+        let ids = self.call("fork", options).ok();
+        ids.lines().map(|id| Self { owner: self.owner.clone(), id: id.into() }).collect()
+    }
+
     pub fn kill(&self) -> Call {
         self.call("kill", "")
     }
