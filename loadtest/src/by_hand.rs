@@ -4,7 +4,7 @@
 //! every line on its stdin, so that they alternate with the fleet's.
 
 use std::io::{BufRead, BufReader, Lines, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -43,9 +43,7 @@ pub struct ByHand {
 impl ByHand {
     pub fn start(emulate: bool) -> Result<Self> {
         let dir = crate::scratch()?;
-        let mut command = Command::new(std::env::current_exe()?);
-        command.arg("by-hand").arg(dir.path()).args(emulate.then_some("--emulate"));
-        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut process = command("by-hand", dir.path(), emulate)?.stdin(Stdio::piped()).spawn()?;
         let answers = BufReader::new(process.stdout.take().context("it is piped")?).lines();
         Ok(Self { process, answers, _dir: dir })
     }
@@ -62,21 +60,37 @@ impl Drop for ByHand {
     }
 }
 
-pub fn main(Args { dir, emulate }: &Args) -> Result<()> {
+/// A copy of this program that takes these [`Args`], and answers on a pipe.
+pub fn command(name: &str, dir: &Path, emulate: bool) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg(name).arg(dir).args(emulate.then_some("--emulate")).stdout(Stdio::piped());
+    Ok(command)
+}
+
+pub fn main(
+    Args { dir, emulate }: &Args,
+    work: impl AsyncFnOnce(&Factory) -> Result<()>,
+) -> Result<()> {
     let agent = Command::new(crate::mayfly()?).arg("print-agent").output()?.stdout.leak();
     let emulation = if *emulate { Emulation::Always } else { Emulation::Never };
     let factory = Worker::set_up(dir, emulation, &crate::mayfly()?, agent)?.factory;
     tokio::runtime::Runtime::new()?.block_on(async {
-        let outcome = serve(&factory).await;
+        let outcome = work(&factory).await;
         factory.jails.dismantle().await.and(outcome)
     })
 }
 
-async fn serve(factory: &Factory) -> Result<()> {
+pub async fn exercised(factory: &Factory, spec: &Spec) -> Result<Vm> {
+    let root = factory.images.built_in(&spec.template)?;
+    let vm = factory.launch(spec, &root, factory.stage(spec, &root).await?).await?;
+    factory.rehearse(&vm, &root, || true).await?;
+    Ok(vm)
+}
+
+pub async fn serve(factory: &Factory) -> Result<()> {
     let spec = Spec::default().resolved()?;
     let root = factory.images.built_in(&spec.template)?;
-    let running = factory.launch(&spec, &root, factory.stage(&spec, &root).await?).await?;
-    factory.rehearse(&running, &root, || true).await?;
+    let running = exercised(factory, &spec).await?;
     for line in std::io::stdin().lines() {
         line?;
         let sample = Sample {

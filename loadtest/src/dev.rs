@@ -52,7 +52,7 @@ impl Dev {
     /// A process in a sandbox's jail. Its journal names the jail, and so does the jail's cgroup.
     pub fn jail_process(&self, sandbox: &str) -> Result<u32> {
         let data = self.dir.path().join("worker-1/data");
-        let jails = names_in(&data.join("jails/vms"))?;
+        let jails = self.jails()?;
         let folder =
             names_in(&data.join("sandboxes"))?.into_iter().find(|name| name.contains(sandbox));
         let journal = data
@@ -62,16 +62,21 @@ impl Dev {
         let journal = String::from_utf8_lossy(&fs::read(journal)?).into_owned();
         let jail =
             jails.iter().find(|jail| journal.contains(*jail)).context("the sandbox has no jail")?;
-        let is_inside = |pid: &String| {
-            fs::read_to_string(format!("/proc/{pid}/cgroup"))
-                .is_ok_and(|cgroups| cgroups.contains(jail))
-        };
-        Ok(names_in(Path::new("/proc"))?
-            .into_iter()
-            .find(is_inside)
-            .context("the jail is empty")?
-            .parse()?)
+        processes_in(jail)?.first().copied().context("the jail is empty")
     }
+
+    pub fn jails(&self) -> Result<Vec<String>> {
+        names_in(&self.dir.path().join("worker-1/data/jails/vms"))
+    }
+}
+
+pub fn processes_in(jail: &str) -> Result<Vec<u32>> {
+    let is_inside = |pid: &u32| {
+        fs::read_to_string(format!("/proc/{pid}/cgroup"))
+            .is_ok_and(|cgroups| cgroups.contains(jail))
+    };
+    let names = names_in(Path::new("/proc"))?;
+    Ok(names.iter().filter_map(|name| name.parse().ok()).filter(is_inside).collect())
 }
 
 fn names_in(folder: &Path) -> Result<Vec<String>> {

@@ -9,6 +9,7 @@ mod etcd;
 mod faults;
 mod measure;
 mod network;
+mod sandboxes;
 mod simulated;
 mod singles;
 mod start;
@@ -48,6 +49,10 @@ enum Suite {
     Faults(faults::Args),
     /// The egress proxy against a direct link; it takes root or sudo
     Egress(egress::Args),
+    /// Pauses, forks, idle memory and file transfer, on real VMs; it takes root or sudo
+    Sandboxes(sandboxes::Args),
+    #[command(hide = true)]
+    SandboxBaseline(by_hand::Args),
     #[command(hide = true)]
     ByHand(by_hand::Args),
     #[command(hide = true)]
@@ -58,7 +63,8 @@ fn main() -> Result<()> {
     let Cli { suite, json } = Cli::parse();
     let words: Vec<_> = std::env::args().skip(1).collect();
     match suite {
-        Suite::ByHand(args) => by_hand::main(&args),
+        Suite::ByHand(args) => by_hand::main(&args, by_hand::serve),
+        Suite::SandboxBaseline(args) => by_hand::main(&args, sandboxes::baseline::print),
         Suite::Workers(args) => block_on(simulated::main(&args)),
         suite => measure::print(&run(suite, &words)?, json),
     }
@@ -72,8 +78,9 @@ fn run(suite: Suite, words: &[String]) -> Result<Vec<Measure>> {
         Suite::Singles(args) => network::isolated(words, || block_on(singles::run(&args))),
         Suite::Faults(args) => network::isolated(words, || block_on(faults::run(&args))),
         Suite::Egress(args) => network::isolated_with_vms(words, || egress::run(&args)),
+        Suite::Sandboxes(args) => network::isolated_with_vms(words, || sandboxes::run(&args)),
         _ => {
-            let each = ["start", "batches", "singles", "faults", "egress"]
+            let each = ["start", "batches", "singles", "faults", "egress", "sandboxes"]
                 .map(|name| run(Cli::parse_from(["", name]).suite, &[name.into()]));
             Ok(each.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
         }

@@ -1,0 +1,44 @@
+//! What a pooled VM holds that no other process shares.
+//!
+//! That is Private_Dirty and Private_Clean of its VMM and its keeper. Of the snapshot's memory, only
+//! the pages that it has copied count: the rest are the file's, even if no other VM has read them yet.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+
+use crate::dev::{Dev, processes_in};
+
+/// No other file that a VMM maps is as large as its guest's memory, which is 512 MiB.
+const SNAPSHOT_KIB: u64 = 256 << 10;
+
+/// The largest in the pool, in MiB.
+pub fn of_idle_vm(dev: &Dev) -> Result<f64> {
+    let mut largest = None;
+    for jail in dev.jails()? {
+        let maps = processes_in(&jail)?.into_iter().map(|pid| format!("/proc/{pid}/smaps"));
+        let maps = maps.map(fs::read_to_string).collect::<Result<String, _>>()?;
+        largest = largest.max(private_kib(&maps));
+    }
+    Ok(largest.context("the pool is empty")? as f64 / 1024.0)
+}
+
+/// `None` for the spare jail, which has no VM yet.
+fn private_kib(maps: &str) -> Option<u64> {
+    let (mut is_file, mut is_snapshot, mut has_vm, mut total) = (false, false, false, 0);
+    for line in maps.lines() {
+        let mut words = line.split_whitespace();
+        let name = words.next().and_then(|word| word.strip_suffix(':'));
+        let kib = words.next().and_then(|kib| kib.parse().ok()).unwrap_or(0);
+        match (name, is_snapshot) {
+            (None, _) => is_file = line.contains('/'),
+            (Some("Size"), _) => is_snapshot = is_file && kib >= SNAPSHOT_KIB,
+            (Some("Anonymous"), true) | (Some("Private_Dirty" | "Private_Clean"), false) => {
+                total += kib
+            }
+            _ => {}
+        }
+        has_vm |= is_snapshot;
+    }
+    has_vm.then_some(total)
+}

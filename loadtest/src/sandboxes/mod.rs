@@ -1,0 +1,97 @@
+//! What a sandbox costs to keep, to pause, to fork and to fill, on real VMs.
+
+pub mod baseline;
+mod memory;
+mod saving;
+mod transfer;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use mayfly_client::{Client, Event, Input};
+use mayfly_proto::id::SandboxId;
+use mayfly_proto::types::{Command, Spec, Stream};
+use mayfly_worker::host;
+
+use crate::dev::Dev;
+use crate::measure::{Measure, Samples};
+use crate::start::until_warm;
+
+const MAX_SAMPLES: usize = 5;
+/// No more samples of a figure are begun after this, so a slow machine takes few.
+const PATIENCE: Duration = Duration::from_secs(8);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Use QEMU even where KVM is usable
+    #[arg(long)]
+    emulate: bool,
+}
+
+pub fn run(args: &Args) -> Result<Vec<Measure>> {
+    let emulate = args.emulate || host::kvm_problem().is_some();
+    let baseline = baseline::take(emulate)?;
+    // Room for eleven large VMs, which touch little of their memory.
+    let options = ["--cpus=8", "--memory=32G"].into_iter().chain(emulate.then_some("--emulate"));
+    let dev = Dev::start(&Vec::from_iter(options))?;
+    let prefix = if emulate { "sandboxes/qemu" } else { "sandboxes/firecracker" };
+    crate::block_on(async {
+        let client = Client::new(&dev.config)?;
+        until_warm(&client).await?;
+        let idle = Measure::new(format!("{prefix}/idle/private_mib"), memory::of_idle_vm(&dev)?);
+        let mut measures = vec![if emulate { idle } else { idle.at_most(9.0) }];
+        measures.extend(transfer::measure(prefix, &dev, &client, &baseline).await?);
+        measures.extend(saving::measure(prefix, &client, baseline.full_snapshot_ms).await?);
+        Ok(measures)
+    })
+}
+
+/// The medians, in ms, of the times that each sample gives.
+async fn medians<const N: usize>(
+    mut sample: impl AsyncFnMut() -> Result<[Duration; N]>,
+) -> Result<[f64; N]> {
+    let (began, mut all) = (Instant::now(), Vec::new());
+    while all.len() < MAX_SAMPLES && began.elapsed() < PATIENCE {
+        all.push(sample().await?);
+    }
+    Ok(std::array::from_fn(|index| {
+        Samples(all.iter().map(|times| times[index]).collect()).percentile_ms(50)
+    }))
+}
+
+async fn timed<T, E: Into<anyhow::Error>>(
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<(T, Duration)> {
+    let began = Instant::now();
+    Ok((work.await.map_err(Into::into)?, began.elapsed()))
+}
+
+fn shell(script: &str) -> Command {
+    Command { argv: ["sh", "-c", script].map(Into::into).into(), ..Command::default() }
+}
+
+/// Fills memory with bytes that do not compress.
+fn dirty(mib: u64) -> Command {
+    shell(&format!("head -c {mib}M /dev/urandom >/dev/shm/dirt"))
+}
+
+async fn create(client: &Client, memory_mib: u64) -> Result<SandboxId> {
+    let spec = Spec { memory_mib, ..Spec::default() };
+    Ok(client.create_sandbox(spec, None, None).await?.id.parse()?)
+}
+
+/// Returns the size of its output files.
+async fn exec(client: &Client, id: &SandboxId, command: Command, input: Input) -> Result<usize> {
+    let (mut run, mut bytes) = (client.exec(id, command, input, None), 0);
+    loop {
+        match run.next().await? {
+            Event::Output(Stream::FilesOut, data) => bytes += data.len(),
+            Event::Output(..) => {}
+            Event::Result(result) => {
+                let exit = result.exit.unwrap_or_default();
+                ensure!(exit.exit_code == Some(0), "a command has failed: {exit:?}");
+                return Ok(bytes);
+            }
+        }
+    }
+}
