@@ -13,11 +13,10 @@ use anyhow::{Context, Result};
 use mayfly_proto::types::{Builtin, Bundle, ImageConfig, Template};
 
 use super::Builder;
-use super::vm::{Stdin, Vm};
-use super::work::{self, SCRIPT, Work, builtin, identity};
-use crate::context::Selection;
+use super::vm::{Feed, Vm};
+use super::work::{self, Work, builtin, identity};
 use crate::off_thread;
-use crate::recipe::{Action, Base, Files, Origin, Recipe, Step};
+use crate::recipe::{Action, Base, Origin, Recipe, Step};
 use crate::section::{BUFFER_BYTES, Section};
 
 const BASE_KEY: &str = concat!("base ", env!("CARGO_PKG_VERSION"));
@@ -162,19 +161,16 @@ impl<'a> Stages<'a> {
                 self.builder.boot(&self.state.layers, true).await?
             }
         };
-        let Work { command, script, .. } = work;
+        let command = &work.command;
         if command.builtin() == Builtin::None && command.cwd != "/" && !self.has_workdir {
             vm.run(work::make_folder(&command.cwd, ""), None).await?;
             self.has_workdir = true;
         }
-        if let Some(script) = script {
-            let (mut selection, mut archive) = (Selection::new(), Vec::new());
-            selection.push_text("script".into(), (*script).into());
-            selection.pack(&mut archive)?;
-            let place = builtin(Builtin::Place, ["RUN", SCRIPT, "", ""]);
-            vm.run(place, Some(Box::new(Cursor::new(archive)))).await?;
-        }
-        let changes = vm.run(command.clone(), files.map(|files| Box::new(files) as Stdin)).await?;
+        let input = match work.files()? {
+            Some(archive) => Some(Box::new(Cursor::new(archive)) as Feed),
+            None => files.map(|files| Box::new(files) as Feed),
+        };
+        let changes = vm.run(command.clone(), input).await?;
         self.vm = Some(vm);
         self.builder.admit(&self.state.layers, changes).await
     }

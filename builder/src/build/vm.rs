@@ -33,7 +33,8 @@ pub struct Vm<'a> {
     _lease: AbortOnDropHandle<()>,
 }
 
-pub type Stdin = Box<dyn Read + Send>;
+/// A tar archive, which a builtin reads, and which is unpacked ahead of a program.
+pub type Feed = Box<dyn Read + Send>;
 
 impl Builder {
     /// It has no config, since each step brings its own.
@@ -142,16 +143,20 @@ impl Builder {
 
 impl Vm<'_> {
     /// Returns the layer that it captures, or what it gathers.
-    pub async fn run(&self, command: Command, stdin: Option<Stdin>) -> Result<Section> {
+    pub async fn run(&self, command: Command, archive: Option<Feed>) -> Result<Section> {
         let builder = self.builder;
         let kept =
             if command.builtin() == Builtin::Gather { Stream::Stdout } else { Stream::FilesOut };
         let (sender, receiver) = mpsc::channel(4);
-        let input = Input { stdin: stdin.is_some().then_some(receiver), files: None };
+        let receiver = archive.is_some().then_some(receiver);
+        let input = match command.builtin() {
+            Builtin::None => Input { stdin: None, files: receiver },
+            _ => Input { stdin: receiver, files: None },
+        };
         let run = builder.client.exec(&self.id, builder.limited(command), input, None);
         let feed = async move {
-            if let Some(stdin) = stdin {
-                feed(stdin, sender).await?;
+            if let Some(archive) = archive {
+                feed(archive, sender).await?;
             }
             pending().await
         };
@@ -169,10 +174,10 @@ impl Vm<'_> {
     }
 }
 
-async fn feed(mut stdin: Stdin, to: mpsc::Sender<Bytes>) -> Result<()> {
+async fn feed(mut archive: Feed, to: mpsc::Sender<Bytes>) -> Result<()> {
     loop {
         let mut chunk = vec![0; MAX_CHUNK];
-        let count = stdin.read(&mut chunk)?;
+        let count = archive.read(&mut chunk)?;
         chunk.truncate(count);
         // If the command has ended, its result says why.
         if count == 0 || to.send(chunk.into()).await.is_err() {

@@ -9,13 +9,11 @@ use prost::Message;
 use crate::recipe::{Action, Origin};
 use crate::section::{BUFFER_BYTES, Section};
 
-/// Outside the image, so that it is in no layer.
-pub const SCRIPT: &str = "/dev/.script";
-
 pub struct Work<'a> {
     pub command: Command,
     pub origin: Option<&'a Origin>,
-    pub script: Option<&'a str>,
+    /// Its path and its text.
+    script: Option<(String, &'a str)>,
 }
 
 impl<'a> Work<'a> {
@@ -23,18 +21,21 @@ impl<'a> Work<'a> {
     pub fn of(action: &'a Action, config: &ImageConfig) -> Option<Self> {
         let (command, origin, script) = match action {
             Action::Run { argv, args, script } => {
+                // Outside the image, where any user may write, though not over another's file.
+                let path = |text| format!("/dev/shm/.script-{:.16}", hash([&*config.user, text]));
+                let script = script.as_deref().map(|text| (path(text), text));
                 let command = Command {
                     argv: argv
                         .iter()
+                        .chain(script.as_ref().map(|(path, _)| path))
                         .cloned()
-                        .chain(script.as_ref().map(|_| SCRIPT.into()))
                         .collect(),
                     env: args.clone().into_iter().chain(config.env.clone()).collect(),
                     cwd: crate::recipe::absolute("/", &config.workdir),
                     user: config.user.clone(),
                     ..Command::default()
                 };
-                (command, None, script.as_deref())
+                (command, None, script)
             }
             Action::Copy { from, to, owner, mode } => {
                 (builtin(Builtin::Place, ["COPY", to, owner, mode]), Some(from), None)
@@ -50,10 +51,20 @@ impl<'a> Work<'a> {
         })
     }
 
+    /// The archive of files that must be there when it starts.
+    pub fn files(&self) -> Result<Option<Vec<u8>>> {
+        let Some((path, text)) = &self.script else { return Ok(None) };
+        let (mut tar, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+        header.set_mode(0o755);
+        header.set_size(text.len() as u64);
+        tar.append_data(&mut header, &path[1..], text.as_bytes())?;
+        Ok(Some(tar.into_inner()?))
+    }
+
     /// Covers all that came before, this step, and `input`.
     pub fn key(&self, history: &str, input: &str) -> String {
         let command = self.command.encode_to_vec();
-        let script = self.script.unwrap_or_default();
+        let script = self.script.as_ref().map_or("", |(_, text)| text);
         hash([b"step 1", history.as_bytes(), &command, script.as_bytes(), input.as_bytes()])
     }
 }

@@ -112,7 +112,7 @@ impl Instruction {
             loop {
                 let (_, line) = below
                     .next()
-                    .with_context(|| format!("no line ends the heredoc {}", heredoc.name))?;
+                    .with_context(|| format!("the heredoc {} needs a line with only its name to end it", heredoc.name))?;
                 if heredoc.ends_at(line) {
                     break;
                 }

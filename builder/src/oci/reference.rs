@@ -45,7 +45,9 @@ impl Reference {
         };
         let is_part = |part| made_of(part, "._-") && part.starts_with(char::is_alphanumeric);
         ensure!(
-            made_of(registry, ".-:[]") && repository.split('/').all(is_part),
+            made_of(registry, ".-:[]")
+                && !registry.starts_with(['.', ':'])
+                && repository.split('/').all(is_part),
             "write it as [REGISTRY/]NAME[:TAG][@DIGEST]"
         );
         ensure!(repository == repository.to_lowercase(), "write its repository in lowercase");

@@ -55,6 +55,7 @@ impl Event {
         if matches!(record.kind(), Kind::Started | Kind::Policy) {
             record.spec.iter().for_each(|spec| event.add_spec(spec));
         }
+        event.put("template_digest", record.spec.as_ref().map(|spec| &*spec.template_digest));
         task.iter().for_each(|task| event.add_task(task, record.kind()));
         record.sighting.iter().for_each(|sighting| event.add_sighting(sighting));
         record.secret.iter().for_each(|secret| event.add_secret(secret));

@@ -166,6 +166,7 @@ impl Submission {
         if request.shapes.iter().all(|shape| shape.egress.is_none()) {
             check_has_effect(&defaults.egress, "--allow, or the key `allow`")?;
         }
+        defaults.images.into_inner().provide(client, attended).await?;
         let batch = client.create_batch(request).await.map_err(|error| match &error {
             Error::Refused { shape: Some(shape), .. } if let Some(line) = spool.line_of(*shape) => {
                 anyhow!("line {line}: {error}")

@@ -110,7 +110,7 @@ impl<W: Write> Writer<W> {
         mut header: Header,
         name: &[u8],
         target: &[u8],
-        contents: impl Read,
+        mut contents: impl Read,
     ) -> Result<()> {
         let fields = header.as_old_mut();
         for (field, text, long) in [
@@ -125,7 +125,11 @@ impl<W: Write> Writer<W> {
             }
         }
         header.set_cksum();
-        Ok(self.archive.append(&header, contents)?)
+        // `Builder::append` would read 8 KiB at a time, and not straight into the buffer.
+        let out = self.archive.get_mut();
+        out.write_all(header.as_bytes())?;
+        let padding = io::copy(&mut contents, out)?.wrapping_neg() % 512;
+        Ok(out.write_all(&[0; 512][..padding.try_into()?])?)
     }
 }
 

@@ -24,7 +24,7 @@ pub fn follow_chain(state: &State, blocks: impl Iterator<Item = Bytes>) -> Vec<A
 /// Every run has its start, its sightings once each and in order, and then its end.
 pub fn check_complete(
     records: &[AuditRecord],
-    acknowledged: &BTreeSet<String>,
+    (acknowledged, doubtful): (&BTreeSet<String>, &BTreeSet<String>),
     runs: &BTreeMap<String, u32>,
 ) {
     // By attempt, how many sightings it has had.
@@ -62,6 +62,7 @@ pub fn check_complete(
         }
     }
     assert!(running.is_empty(), "these never end: {running:?}");
+    ended.retain(|id| !doubtful.contains(id));
     assert_eq!(ended, *acknowledged, "the ends are not those of the acknowledged tasks");
     assert!(runs.iter().all(|(id, count)| starts.get(id) >= Some(count)), "a run has no record");
 }

@@ -11,10 +11,11 @@ use prost::Message;
 use super::audit;
 use super::clients::QUOTA_VMS;
 use super::node::Node;
+use super::sleepers::{Diary, SLEEPER};
 use crate::format::Finished;
 use crate::format::command::Op;
 use crate::frame;
-use crate::state::{Index, State};
+use crate::state::{Index, State, recount};
 
 /// What an observer outside the fleet has seen.
 #[derive(Default)]
@@ -23,15 +24,21 @@ pub struct Ledger {
     pub states: BTreeMap<u64, [u8; 32]>,
     /// Things that a good set of runs makes happen.
     pub milestones: BTreeSet<&'static str>,
+    pub sleepers: Diary,
     acknowledged: BTreeSet<String>,
+    /// Refused, though an earlier try of the same request may yet get through.
+    doubtful: BTreeSet<String>,
     runs: BTreeMap<String, u32>,
     archive: Option<blake3::Hash>,
 }
 
 impl Ledger {
-    pub fn note_acknowledged(&mut self, op: &Op) {
+    pub fn note_answer(&mut self, op: &Op, is_refused: bool) {
         match op {
-            Op::Submit(submit) => drop(self.acknowledged.insert(submit.id.clone())),
+            Op::Submit(submit) => {
+                let ids = if is_refused { &mut self.doubtful } else { &mut self.acknowledged };
+                ids.extend(submit.siblings.iter().chain([&submit.id]).cloned());
+            }
             Op::AddTasks(add) => {
                 let indexes = (add.first..).take(add.run.as_ref().unwrap().shapes.len());
                 self.acknowledged.extend(indexes.map(|index| format!("{}/{index}", add.batch)));
@@ -43,7 +50,8 @@ impl Ledger {
     pub fn note_run(&mut self, id: &str) {
         let runs = self.runs.entry(id.into()).or_default();
         *runs += 1;
-        let only_once = ["talkative", "sandbox", "online"].iter().any(|kind| id.contains(kind));
+        let only_once =
+            ["talkative", "sandbox", "online", SLEEPER].iter().any(|kind| id.contains(kind));
         let most = if only_once { 1 } else { MAX_ATTEMPTS };
         assert!(*runs <= most, "{id} has run {runs} times");
         if *runs > 1 {
@@ -61,6 +69,11 @@ impl Ledger {
             Index::of(&state.records),
             "the index has drifted from the records"
         );
+        recount::assert_holders_add_up(&state.records);
+        // A replica that lags may stop at an entry that the others passed in one step.
+        if self.states.keys().next_back() == Some(&index) {
+            self.sleepers.check_state(state, &mut self.milestones);
+        }
         for (&number, worker) in &state.records.workers {
             let capacity = worker.info.as_ref().and_then(|info| info.capacity).unwrap_or_default();
             assert!(
@@ -98,7 +111,8 @@ impl Ledger {
         for segment in &state.records.history {
             let finished = payloads(segment.file)
                 .into_iter()
-                .map(|payload| Finished::decode(payload).unwrap());
+                .map(|payload| Finished::decode(payload).unwrap())
+                .inspect(|one| self.sleepers.check_end(one));
             results.extend(finished.map(|one| (one.result.unwrap(), one.outputs)));
         }
         for batch in state.records.batches.values() {
@@ -112,7 +126,7 @@ impl Ledger {
         if records.iter().any(|record| record.sighting.is_some() && record.tenant.is_empty()) {
             self.milestones.insert("late testimony");
         }
-        audit::check_complete(&records, &self.acknowledged, &self.runs);
+        audit::check_complete(&records, (&self.acknowledged, &self.doubtful), &self.runs);
         assert!(
             *self.archive.get_or_insert(hasher.finalize()) == hasher.finalize(),
             "replicas hold different results or audit logs"
@@ -131,6 +145,7 @@ impl Ledger {
                 result.id
             );
         }
+        ids.retain(|id| !self.doubtful.contains(id));
         assert_eq!(ids, self.acknowledged, "the results are not those of the acknowledged tasks");
     }
 }

@@ -14,6 +14,7 @@ use tonic::Code;
 
 use super::World;
 use super::node::Node;
+use super::sleepers;
 use super::worker::Worker;
 use crate::format::command::Op;
 use crate::format::{AddTasks, Batch, Decide, JoinToken, Run, Single, Stop, Submit};
@@ -141,6 +142,14 @@ impl Clients {
             let script = self.invent(world, nodes);
             self.scripts.push(script);
         }
+        if self.is_set_up && world.rng.random_bool(0.03) {
+            self.count += 1;
+            let replicas = nodes.values().filter_map(|node| node.replica.as_ref());
+            let op = replicas
+                .max_by_key(|replica| replica.applied)
+                .and_then(|replica| sleepers::disturb(self.count, &replica.state.read(), world));
+            self.scripts.extend(op.map(|op| script([op])));
+        }
         let mut scripts = std::mem::take(&mut self.scripts);
         scripts.retain_mut(|script| {
             self.advance(script, world, nodes);
@@ -164,12 +173,19 @@ impl Clients {
                 Some(Call { node: id, since: world.now, acknowledged: self.acknowledged, reply });
             return;
         };
+        let mut is_refused = false;
         let is_answered = match call.reply.try_recv() {
             Err(TryRecvError::Empty) if world.now < call.since + PATIENCE_MS => return,
             Ok(Err(refusal)) if refusal.code() != Code::Unavailable => {
                 // A repeated request finds that its task has ended, or that its node has been removed.
+                // A sandbox that was seen paused may have ended too.
+                let is_late = matches!(&script.steps[0], Step::Write(op) if match &**op {
+                    Op::Submit(fork) => fork.source.is_some() && refusal.code() == Code::NotFound,
+                    op => matches!(op, Op::Resume(_)) && refusal.code() == Code::FailedPrecondition,
+                });
+                is_refused = is_late;
                 assert!(
-                    matches!(refusal.code(), Code::Aborted | Code::PermissionDenied),
+                    is_late || matches!(refusal.code(), Code::Aborted | Code::PermissionDenied),
                     "{refusal}"
                 );
                 true
@@ -185,7 +201,7 @@ impl Clients {
         assert!(applied >= call.acknowledged, "a reply came from before an earlier one");
         self.acknowledged = self.acknowledged.max(applied);
         if let Some(Step::Write(op)) = script.steps.pop_front() {
-            world.ledger.note_acknowledged(&op);
+            world.ledger.note_answer(&op, is_refused);
         }
         for member in roster.schedulers {
             nodes.entry(member.raft_id).or_insert_with(|| Node::new(member.raft_id));
@@ -204,7 +220,8 @@ impl Clients {
         let shapes = vec![spec(), spec()];
         let reason = "the caller has changed its mind".to_owned();
         match rng.random_range(0..100) {
-            0..70 => {
+            0..12 => script(sleepers::create(self.count, tenant, shapes[0].clone())),
+            12..70 => {
                 let kind =
                     ["collected", "silent", "talkative", "sandbox"][rng.random_range(..4usize)];
                 let id = format!("{kind}{online}{}", self.count);
@@ -218,7 +235,7 @@ impl Clients {
                 };
                 let stop = rng.random_bool(0.15).then(|| Op::Stop(Stop { id: id.clone(), reason }));
                 script(
-                    [Op::Submit(Submit { id, single: Some(single), checked_through: 0 })]
+                    [Op::Submit(Submit { id, single: Some(single), ..Submit::default() })]
                         .into_iter()
                         .chain(stop),
                 )
@@ -294,6 +311,7 @@ fn add_tasks(batch: &str, first: u32, count: u32) -> Op {
         run: Some(run),
         tasks: tasks.into(),
         blobs: Vec::new(),
+        needs_current: false,
         queued: describe_queued(
             (first..first + count)
                 .map(|index| (index % 2, AuditTask { index: Some(index), ..AuditTask::default() })),

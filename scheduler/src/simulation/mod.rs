@@ -11,6 +11,7 @@ mod checks;
 mod clients;
 mod faults;
 mod node;
+mod sleepers;
 mod witness;
 mod worker;
 
@@ -155,8 +156,11 @@ fn the_faults_reach_the_paths_that_they_are_for() {
     let seen: BTreeSet<_> =
         (0..30).flat_map(|seed| Simulation::new(seed, None).run().milestones).collect();
     let wanted = [
+        "a copy",
+        "a failed resume",
         "a lost write",
         "a member left",
+        "a resume",
         "a retry",
         "a snapshot",
         "a stale attempt",

@@ -60,7 +60,7 @@ pub fn disturb(count: u32, state: &State, world: &mut World) -> Option<Op> {
                 checked_through: 0,
             })
         }
-        _ => Op::Resume(ResumeRequest { id: id.clone(), lifetime_ms: 0 }),
+        _ => Op::Resume(ResumeRequest { id: id.clone(), ..ResumeRequest::default() }),
     })
 }
 

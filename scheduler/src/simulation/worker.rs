@@ -10,15 +10,18 @@ use rand::RngExt;
 use tokio::sync::mpsc;
 
 use super::node::Node;
+use super::sleepers::{self, SLEEPER};
 use super::witness::Witness;
 use super::{Sabotage, World};
 
 const HEARTBEAT_MS: u64 = 300;
 
+#[derive(Default)]
 struct Held {
     share: Resources,
     ends_at: u64,
     output: String,
+    is_sandbox: bool,
     /// Only a VM with egress has anything to tell.
     witness: Option<Witness>,
     ended: Option<Ended>,
@@ -41,6 +44,7 @@ struct Link {
 pub struct Worker {
     pub caller: Caller,
     capacity: Resources,
+    machine: String,
     incarnation: u64,
     held: BTreeMap<(String, u32), Held>,
     news: Report,
@@ -63,6 +67,7 @@ impl Worker {
                 memory_mib: 1 << 20,
                 disk_mib: 1 << 20,
             },
+            machine: format!("machine-{}", number % 2),
             incarnation: 0,
             held: BTreeMap::new(),
             news: Report::default(),
@@ -88,7 +93,7 @@ impl Worker {
     }
 
     pub fn run(&mut self, world: &mut World, nodes: &mut BTreeMap<u64, Node>) {
-        for ((sandbox_id, number), held) in &mut self.held {
+        for (key @ (sandbox_id, number), held) in &mut self.held {
             if held.ends_at > world.now || held.ended.is_some() {
                 continue;
             }
@@ -101,7 +106,15 @@ impl Worker {
                 } else {
                     Exit::with_code(0)
                 };
-                self.news.ended.push(held.end(attempt, exit));
+                let mut ended = held.end(attempt, exit);
+                if sandbox_id.starts_with(SLEEPER)
+                    && world.is_faulty()
+                    && world.rng.random_bool(0.8)
+                {
+                    ended.paused = Some(sleepers::saved(&self.machine, key));
+                    held.ended = Some(ended.clone());
+                }
+                self.news.ended.push(ended);
             }
         }
         self.old_links.retain_mut(|link| {
@@ -173,6 +186,7 @@ impl Worker {
             largest: Some(self.capacity),
             isolation: Isolation::Firecracker.into(),
             templates: vec!["base".into()],
+            machine: self.machine.clone(),
             has_egress: true,
             ..WorkerInfo::default()
         };
@@ -183,8 +197,12 @@ impl Worker {
             .collect();
         let hello =
             Some(Hello { info: Some(info), incarnation: self.incarnation.to_string(), held });
+        let live = self.held.iter().filter(|(_, held)| held.is_sandbox && held.ended.is_none());
         Report {
             hello,
+            ready: live
+                .map(|((id, number), _)| Attempt { sandbox_id: id.clone(), number: *number })
+                .collect(),
             ended: self.held.values().filter_map(|held| held.ended.clone()).collect(),
             ..Report::default()
         }
@@ -200,7 +218,8 @@ impl Worker {
                 world.ledger.milestones.insert("a stale attempt");
             }
         }
-        for Assignment { attempt, spec, work, policy, .. } in orders.assign {
+        for Assignment { attempt, spec, work, policy, template, saved, .. } in orders.assign {
+            assert_eq!(template.is_none(), spec.as_ref().unwrap().template == "base");
             let (attempt, share) = (attempt.unwrap(), spec.unwrap().resources());
             let key = (attempt.sandbox_id.clone(), attempt.number);
             if self.held.contains_key(&key) {
@@ -213,7 +232,24 @@ impl Worker {
                 self.news.declined.push(attempt);
                 continue;
             }
-            world.ledger.note_run(&attempt.sandbox_id);
+            assert!(saved.iter().all(|saved| saved.machine == self.machine));
+            match saved {
+                Some(_) if world.misfortune() => {
+                    let exit = Some(Exit::because(Outcome::InfraError, "it can't be restored"));
+                    let ended = Ended {
+                        attempt: Some(attempt),
+                        exit,
+                        nothing_ran: true,
+                        ..Ended::default()
+                    };
+                    self.news.ended.push(ended.clone());
+                    self.held.insert(key, Held { ended: Some(ended), ..Held::default() });
+                    continue;
+                }
+                Some(_) => world.ledger.sleepers.note_start(&key),
+                None => world.ledger.note_run(&attempt.sandbox_id),
+            }
+            let is_sandbox = matches!(work, Some(Work::SandboxLifetimeMs(_)));
             let output = match work.unwrap() {
                 Work::Task(mut command) => command.argv.remove(0),
                 Work::SandboxLifetimeMs(_) => {
@@ -228,6 +264,7 @@ impl Worker {
                     share,
                     ends_at: world.now + world.rng.random_range(0..longest),
                     output,
+                    is_sandbox,
                     witness: policy.and_then(|policy| policy.egress).map(|_| Witness::default()),
                     ended: None,
                 },

@@ -64,8 +64,9 @@ impl Bucket {
                 s3 = s3.with_allow_http(true);
             }
             let bucket = Self(Arc::new(PrefixStore::new(s3.build()?, Path::parse(prefix)?)));
-            bucket.clock().await?;
+            // First, since some servers make a bucket of any name that is written to.
             bucket.0.list(Some(&"probes".into())).try_next().await?;
+            bucket.clock().await?;
             anyhow::Ok(bucket)
         };
         // The library's errors spell out their own causes.

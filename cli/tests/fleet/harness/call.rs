@@ -32,6 +32,12 @@ impl Call {
         self
     }
 
+    /// Further arguments, which may hold spaces.
+    pub fn args<'a>(mut self, words: impl IntoIterator<Item = &'a str>) -> Self {
+        self.0.args(words);
+        self
+    }
+
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.0.env(name, value);
         self

@@ -39,7 +39,8 @@ pub fn as_root(test: impl FnOnce()) {
         .map(|(name, value)| format!("{name}={value}"));
     let mut again = Command::new("sudo");
     again.args(["-n", "env"]).args(kept).arg(env::current_exe().unwrap());
-    let printed = tool(again.args(["--exact", thread::current().name().unwrap()]));
+    let printed =
+        tool(again.args(["--include-ignored", "--exact", thread::current().name().unwrap()]));
     assert!(printed.contains(" 1 passed"), "{printed}");
 }
 
@@ -91,6 +92,13 @@ impl Namespace {
             Vec::from_iter(links.lines().filter_map(|link| link.split([' ', ':', '@']).nth(2)));
         assert_eq!(names, ["lo", "wan"]);
     }
+}
+
+/// This thread has nothing but loopback from here on. It takes root.
+pub fn enter_loopback() {
+    let alone = Namespace::new();
+    alone.ip("link set lo up");
+    alone.enter();
 }
 
 pub struct Internet {

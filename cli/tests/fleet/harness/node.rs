@@ -15,12 +15,13 @@ pub struct Node {
     pub words: String,
     /// A tmpfs of this size, which only the daemon sees, is mounted over its folder.
     pub disk: Option<&'static str>,
+    pub env: Vec<(&'static str, String)>,
     process: Option<Child>,
 }
 
 impl Node {
     pub fn new(name: &str, dir: PathBuf, words: String) -> Self {
-        Self { name: name.into(), dir, words, disk: None, process: None }
+        Self { name: name.into(), dir, words, disk: None, env: Vec::new(), process: None }
     }
 
     pub fn is_worker(&self) -> bool {
@@ -40,6 +41,7 @@ impl Node {
             wrapper.arg(daemon.get_program()).args(daemon.get_args());
             daemon = wrapper;
         }
+        daemon.envs(self.env.clone());
         let log = File::create(self.dir.with_extension("log")).unwrap();
         self.process =
             Some(daemon.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(log).spawn().unwrap());

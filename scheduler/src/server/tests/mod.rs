@@ -68,6 +68,7 @@ impl Node {
             retention: HOUR,
             audit_retention: HOUR,
             certificate_lifetime: HOUR,
+            blob_store: None,
         };
         let running = Running::start(config, listener).await.unwrap();
         running.scheduler.barrier().await.unwrap();

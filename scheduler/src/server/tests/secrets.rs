@@ -12,6 +12,8 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::*;
 use crate::format::Single;
+use crate::format::Submit;
+use crate::state::Host;
 
 const VALUE: &str = "correct-horse-battery";
 
@@ -45,7 +47,8 @@ impl Node {
         assert_eq!(next(&mut orders).await.hosts, None);
         let single =
             Single { tenant: DEFAULT_TENANT.into(), spec: Some(spec), ..Single::default() };
-        self.scheduler.submit("", "box", single).await.unwrap();
+        let submit = Submit { id: "box".into(), single: Some(single), ..Submit::default() };
+        self.scheduler.submit("", submit).await.unwrap();
         let assigned = next(&mut orders).await;
         (worker, orders, assigned)
     }
@@ -165,7 +168,8 @@ async fn a_backup_opens_no_secret_until_the_key_is_copied_in() {
 
     let restored = Node::restore(&backup).await;
     let (worker, _orders, _) = restored.place(naming(&["spare", "token"])).await;
-    let refusal = restored.scheduler.check_runnable(DEFAULT_TENANT, &naming(&["token"])).await;
+    let refusal =
+        restored.scheduler.check_runnable(DEFAULT_TENANT, &naming(&["token"]), Host::Any).await;
     assert!(refusal.unwrap_err().message().contains("copy secrets.key"));
     restored.set_secret("token", "new").await;
     assert_eq!(restored.open_secret(&worker, "token", "api.test").await.as_deref(), Ok("new"));

@@ -53,7 +53,7 @@ impl Fleet {
 fn each_refusal_names_its_cause() {
     let mut fleet = Fleet::new(&[1]);
     let refuses = |fleet: &Fleet, spec, unix_ms, cause: &str| {
-        let refusal = fleet.state.check_runnable("a", &spec, unix_ms).unwrap_err();
+        let refusal = fleet.state.check_runnable("a", &spec, Host::Any, unix_ms).unwrap_err();
         assert!(refusal.message().contains(cause), "{refusal}");
     };
     refuses(&fleet, reaching(&["api.test"]), 0, "no `egress` grant");
@@ -65,7 +65,10 @@ fn each_refusal_names_its_cause() {
     refuses(&fleet, with_secret(&["api.test:443"], "token"), 0, "no secret token");
     fleet.set_secret("token").unwrap();
     refuses(&fleet, with_secret(&["other.test:443"], "token"), 0, "is for api.test");
-    fleet.state.check_runnable("a", &with_secret(&["api.test:443"], "token"), 0).unwrap();
+    fleet
+        .state
+        .check_runnable("a", &with_secret(&["api.test:443"], "token"), Host::Any, 0)
+        .unwrap();
     fleet.state.worker_mut("w1").unwrap().1.info.as_mut().unwrap().has_egress = false;
     refuses(&fleet, reaching(&["api.test:443"]), 0, "upgrade them");
 }

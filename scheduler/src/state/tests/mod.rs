@@ -3,7 +3,9 @@
 mod audit;
 mod egress;
 mod quarantine;
+mod sandboxes;
 mod scheduling;
+mod templates;
 
 use mayfly_proto::fleet::{Attempt, Ended, JoinRequest, Member};
 use mayfly_proto::public::change::{Change as Kind, SetGrant, SetTenant};
@@ -92,6 +94,7 @@ impl Fleet {
                 largest: size,
                 isolation,
                 templates,
+                machine: "m".into(),
                 has_egress: true,
                 ..WorkerInfo::default()
             });
@@ -164,10 +167,22 @@ impl Fleet {
         self.administer(Kind::SetTenant(tenant)).unwrap();
     }
 
+    /// A worker that was lost comes back with this.
+    fn set_machine(&mut self, number: u32, machine: &str) {
+        let worker = self.state.records.workers[&number].clone();
+        let info = worker.info.map(|info| WorkerInfo { machine: machine.into(), ..info });
+        self.apply(Op::Greet(Greet { worker: worker.name, info, ..Greet::default() })).unwrap();
+    }
+
     fn submit(&mut self, id: &str, single: Single) {
         let checked_through = self.state.records.singles_ended;
-        self.apply(Op::Submit(Submit { id: id.into(), single: Some(single), checked_through }))
-            .unwrap();
+        self.apply(Op::Submit(Submit {
+            id: id.into(),
+            single: Some(single),
+            checked_through,
+            ..Submit::default()
+        }))
+        .unwrap();
     }
 
     /// Places what it can, and says `ID@WORKER` for each, in order.

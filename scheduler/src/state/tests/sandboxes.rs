@@ -7,8 +7,8 @@ use super::templates::bundle;
 use super::*;
 use crate::format::{Named, Source, TakeSnapshot};
 
-fn sandbox() -> Single {
-    Single { command: None, inputs: None, lifetime_ms: 1000, ..task("a", 1) }
+fn brief() -> Single {
+    Single { lifetime_ms: 1000, ..sandbox(spec(1)) }
 }
 
 fn saved(blob: &str) -> Option<Saved> {
@@ -26,7 +26,7 @@ impl Fleet {
         let mut fleet = Self::new(workers);
         ["l", "p"].iter().for_each(|blob| fleet.store(blob, 1));
         fleet.put("t", &["l"], false).unwrap();
-        fleet.submit("s", Single { spec: Some(fleet.pinned("t")), ..sandbox() });
+        fleet.submit("s", Single { spec: Some(fleet.pinned("t")), ..brief() });
         assert_eq!(fleet.place(), "s@1");
         fleet.tell("s", Some(Ended { paused: saved("p"), ..Ended::default() }));
         fleet
@@ -45,7 +45,8 @@ impl Fleet {
     }
 
     fn resume(&mut self) -> String {
-        self.apply(Op::Resume(ResumeRequest { id: "s".into(), lifetime_ms: 0 })).unwrap();
+        self.apply(Op::Resume(ResumeRequest { id: "s".into(), ..ResumeRequest::default() }))
+            .unwrap();
         self.place()
     }
 
@@ -90,7 +91,7 @@ fn a_resume_prefers_its_worker_and_needs_its_machine() {
     assert_eq!(fleet.place(), "s@3");
     fleet.tell("s", Some(failure()));
     fleet.set_machine(3, "other");
-    fleet.submit("y", sandbox());
+    fleet.submit("y", brief());
     assert_eq!(fleet.place(), "y@2");
     fleet.sweep_at(2);
     let [give_up] = &fleet.state.give_up_on_stuck(HOUR_US)[..] else { panic!("it is stuck") };
@@ -110,7 +111,7 @@ fn a_resume_that_fails_loses_nothing_but_one_that_was_ready_is_never_undone() {
     fleet.assert_paused("no disk");
 
     fleet.resume();
-    fleet.apply(Op::Administer(Change { change: Some(Kind::Evict("w1".into())) })).unwrap();
+    fleet.administer(Kind::Evict("w1".into())).unwrap();
     fleet.tell("s", Some(failure()));
     fleet.assert_paused("w1 was drained, and its deadline passed");
 
@@ -177,7 +178,7 @@ fn copies_and_snapshots_each_hold_what_they_came_from() {
     let mut fleet = Fleet::with_paused(&[8]);
     let source = Some(Source { id: "s".into(), saved: saved("p"), worker: "w1".into() });
     let spec = Some(fleet.pinned("t"));
-    let copy = Single { spec: spec.clone(), machine: "m".into(), ..sandbox() };
+    let copy = Single { spec: spec.clone(), machine: "m".into(), ..brief() };
     let room = |fleet: &Fleet, count| fleet.state.check_room_for(&copy, count, 0).is_ok();
     assert_eq!([room(&fleet, 8), room(&fleet, 9)], [true, false]);
     let (id, single, siblings) = ("c1".into(), Some(copy.clone()), vec!["c2".into()]);

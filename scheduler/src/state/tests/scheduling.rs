@@ -124,7 +124,7 @@ fn a_blob_lasts_as_long_as_the_result_that_names_it_and_is_its_tenants_alone() {
     let refusal = fleet.apply(Op::Submit(Submit {
         id: "y".into(),
         single: Some(foreign),
-        checked_through: 0,
+        ..Submit::default()
     }));
     assert_eq!(refusal.unwrap_err().code(), Code::NotFound);
 
@@ -211,6 +211,7 @@ fn an_id_that_has_just_ended_is_not_admitted_again_wherever_the_ring_stands() {
                     id: format!("s{}", count - back),
                     single: Some(task("a", 1)),
                     checked_through,
+                    ..Submit::default()
                 };
                 fleet.apply(Op::Submit(submit)).unwrap_err().code()
             };

@@ -5,7 +5,7 @@ use mayfly_proto::public::PutTemplateRequest;
 use mayfly_proto::types::{Bundle, Template};
 
 use super::*;
-use crate::format::{Batch, Named, PutTemplate, Remember};
+use crate::format::{Named, PutTemplate, Remember};
 
 pub fn bundle(blob: &str) -> Bundle {
     Bundle { blobs: vec![blob.into()], ..Bundle::default() }
