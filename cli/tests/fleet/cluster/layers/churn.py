@@ -3,6 +3,17 @@
 import os, random, shutil, stat, sys
 
 NAMES = [b"%d" % n for n in range(9)] + [b"\xff" * 101]
+# Each value holds a newline, which ends a PAX record.
+XATTRS = [
+    ("user.note", b"\n=\0"),
+    ("trusted.note", b"\n"),
+    ("security.capability", bytes.fromhex("01000002 0a000000") + bytes(12)),
+    (
+        "system.posix_acl_access",
+        bytes.fromhex("02000000 01000600ffffffff 020004000a000000 04000400ffffffff")
+        + bytes.fromhex("10000400ffffffff 20000000ffffffff"),
+    ),
+]
 
 
 def paths(top=b"/w"):
@@ -46,7 +57,7 @@ def change(every, folders):
             lambda: os.mknod(new, random.choice([stat.S_IFIFO, stat.S_IFCHR]), os.makedev(300, 300)),
             lambda: os.chmod(old, random.randrange(0o10000)),
             lambda: os.lchown(old, 3_000_000, random.randrange(9)),
-            lambda: os.setxattr(old, "user.note", b"\n=\0" + random.randbytes(2)),
+            lambda: [os.setxattr(old, *xattr) for xattr in random.sample(XATTRS, 3)],
             lambda: os.removexattr(old, "user.note"),
         ]
     )()

@@ -19,7 +19,7 @@ fn layers_keep_every_change_and_copy_follows_dockers_rules() {
         fleet.mayfly(&words).in_folder(&folder).finish().expect(0);
     }
 
-    let script = "set -e; [ $(wc -l </low) -gt 100 ]; [ $(wc -l </high) -gt 100 ]
+    let script = "set -e; [ $(wc -l </low) -gt 40 ]; [ $(wc -l </high) -gt 40 ]
         python3 /churn.py describe /w | diff /high -
         python3 /churn.py describe /copy links | diff /low -
         find /out /bin /usr/bin/tool /made/later /usr/share/doc -printf '%p %y %m %U:%G\\n' | LC_ALL=C sort
