@@ -56,7 +56,7 @@ impl Section {
     }
 
     pub fn decompressed(&self) -> io::Result<Box<dyn Read + Send>> {
-        let bytes = BufReader::with_capacity(BUFFER_BYTES, self.clone());
+        let bytes = buffered(self.len.max(1), self.clone());
         Ok(match self.packing()? {
             Packing::Plain => Box::new(bytes),
             Packing::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(bytes)),
@@ -72,6 +72,11 @@ impl Section {
             |bytes| tar::Archive::new(bytes).entries().ok()?.raw(true).next()?.ok().map(drop);
         self.decompressed().ok().and_then(first).is_some()
     }
+}
+
+/// A buffer is zeroed before its first use, which for a small file would be most of the work.
+pub fn buffered<R: Read>(len: u64, bytes: R) -> BufReader<R> {
+    BufReader::with_capacity(BUFFER_BYTES.min(len.try_into().unwrap_or(usize::MAX)), bytes)
 }
 
 impl Read for Section {

@@ -1,13 +1,13 @@
 //! A step as a command for a VM, and the keys under which its layer is cached.
 
-use std::io::{self, BufReader, Write};
+use std::io::{self, Write};
 
 use anyhow::Result;
 use mayfly_proto::types::{Builtin, Bundle, Capture, Command, ImageConfig};
 use prost::Message;
 
 use crate::recipe::{Action, Origin};
-use crate::section::{BUFFER_BYTES, Section};
+use crate::section::{Section, buffered};
 
 pub struct Work<'a> {
     pub command: Command,
@@ -94,7 +94,7 @@ pub fn hash(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
 /// All that a tar archive says, but for times.
 pub fn content(archive: Section) -> Result<String> {
     let mut hash = blake3::Hasher::new();
-    for entry in tar::Archive::new(BufReader::with_capacity(BUFFER_BYTES, archive)).entries()? {
+    for entry in tar::Archive::new(buffered(archive.len(), archive)).entries()? {
         let mut entry = entry?;
         let mut header = entry.header().clone();
         header.set_mtime(0);
@@ -107,7 +107,7 @@ pub fn content(archive: Section) -> Result<String> {
                 write!(hash, "{:?}{:?}", record.key_bytes(), record.value_bytes())?;
             }
         }
-        io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, entry), &mut hash)?;
+        io::copy(&mut buffered(entry.size(), entry), &mut hash)?;
     }
     Ok(hash.finalize().to_string())
 }

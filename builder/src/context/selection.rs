@@ -1,7 +1,7 @@
 //! The files that one COPY or ADD takes, as a tar archive in which root owns them.
 
 use std::fs::{self, File, Metadata};
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
@@ -14,7 +14,7 @@ use tar::{EntryType, Header};
 
 use super::unreadable;
 use crate::recipe::Files;
-use crate::section::{BUFFER_BYTES, Section};
+use crate::section::{Section, buffered};
 
 type Tar<'a> = tar::Builder<&'a mut dyn Write>;
 
@@ -170,7 +170,7 @@ fn append(tar: &mut Tar, name: &Path, path: &Path, meta: &Metadata) -> Result<()
     } else {
         let (file, mut header) = (open(path, meta)?, header(EntryType::Regular));
         header.set_size(file.len());
-        tar.append_data(&mut header, name, BufReader::with_capacity(BUFFER_BYTES, file))
+        tar.append_data(&mut header, name, buffered(file.len(), file))
     };
     appended.with_context(|| format!("can't copy {}", path.display()))
 }

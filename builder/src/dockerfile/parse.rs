@@ -110,9 +110,12 @@ impl Instruction {
                 continue;
             }
             loop {
-                let (_, line) = below
-                    .next()
-                    .with_context(|| format!("the heredoc {} needs a line with only its name to end it", heredoc.name))?;
+                let (_, line) = below.next().with_context(|| {
+                    format!(
+                        "the heredoc {} needs a line with only its name to end it",
+                        heredoc.name
+                    )
+                })?;
                 if heredoc.ends_at(line) {
                     break;
                 }

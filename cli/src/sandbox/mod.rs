@@ -25,7 +25,7 @@ pub use rows::SpecRow;
 #[derive(clap::Subcommand)]
 pub enum Action {
     /// Start a sandbox and print its id
-    Create(life::Create),
+    Create(Box<life::Create>),
     /// List the sandboxes and tasks that have not ended, or are quarantined
     List(life::List),
     /// Renew a sandbox's lifetime, or change its tags or public ports

@@ -17,12 +17,14 @@ use tokio_util::task::AbortOnDropHandle;
 const REFRESH: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_secs(2);
 
+type Hosts = Arc<Vec<String>>;
+
 pub struct Fleet {
     /// So that they stay closed through a restart with no scheduler.
     file: PathBuf,
-    hosts: watch::Sender<Arc<Vec<String>>>,
+    hosts: watch::Sender<Hosts>,
     /// With the list that they are for.
-    addresses: watch::Receiver<(Option<Arc<Vec<String>>>, HashSet<IpAddr>)>,
+    addresses: watch::Receiver<(Option<Hosts>, HashSet<IpAddr>)>,
     _resolving: AbortOnDropHandle<()>,
 }
 

@@ -52,10 +52,13 @@ pub struct Packed {
     parcels: Vec<Parcel>,
 }
 
+/// Locked while it is being packed.
+type Base = Arc<Mutex<Option<Bundle>>>;
+
 pub struct Depot {
     pub cache: Arc<Cache>,
     /// Files that many VMs start from, by inode and time of writing.
-    bases: Mutex<HashMap<(u64, SystemTime), Arc<Mutex<Option<Bundle>>>>>,
+    bases: Mutex<HashMap<(u64, SystemTime), Base>>,
 }
 
 fn key_of(patches: &[Bundle]) -> String {

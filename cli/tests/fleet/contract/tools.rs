@@ -157,7 +157,8 @@ fn tags_find_a_sandbox_and_a_renewed_lifetime_holds() {
     std::thread::sleep(std::time::Duration::from_secs(9));
     sandbox.exec("", "true").ok();
     assert_eq!(sandbox.listed()["tags"], json!({"job": "tags", "new": "2"}));
-    assert!(sandbox.listed()["ends"].to_string() > first_end);
+    let renewed_end = sandbox.listed()["ends"].to_string();
+    assert!(renewed_end > first_end);
     sandbox.call("update", "--lifetime 1s").ok();
     eventually("it has ended", || sandbox.listed().is_null());
 }
