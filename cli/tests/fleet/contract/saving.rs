@@ -82,7 +82,7 @@ fn the_host_gets_memory_back_and_a_pause_stores_only_what_was_dirtied() {
     sandbox.exec("", "rm /dev/shm/freed").ok();
     eventually("the host has it back", || private_mib(vmm) + 64 < full);
 
-    let sum = "cksum /dev/shm/kept";
+    let sum = "md5sum /dev/shm/kept";
     let kept = sandbox.exec("", &format!("head -c 16M /dev/urandom >/dev/shm/kept; {sum}")).ok();
     let saved_mib = || {
         sandbox.call("pause", "").ok();
