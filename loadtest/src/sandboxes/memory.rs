@@ -9,9 +9,6 @@ use anyhow::{Context, Result};
 
 use crate::dev::{Dev, processes_in};
 
-/// No other file that a VMM maps is as large as its guest's memory, which is 512 MiB.
-const SNAPSHOT_KIB: u64 = 256 << 10;
-
 /// The largest in the pool, in MiB.
 pub fn of_idle_vm(dev: &Dev) -> Result<f64> {
     let mut largest = None;
@@ -25,14 +22,15 @@ pub fn of_idle_vm(dev: &Dev) -> Result<f64> {
 
 /// `None` for the spare jail, which has no VM yet.
 fn private_kib(maps: &str) -> Option<u64> {
-    let (mut is_file, mut is_snapshot, mut has_vm, mut total) = (false, false, false, 0);
+    let (mut is_snapshot, mut has_vm, mut total) = (false, false, 0);
     for line in maps.lines() {
         let mut words = line.split_whitespace();
         let name = words.next().and_then(|word| word.strip_suffix(':'));
         let kib = words.next().and_then(|kib| kib.parse().ok()).unwrap_or(0);
         match (name, is_snapshot) {
-            (None, _) => is_file = line.contains('/'),
-            (Some("Size"), _) => is_snapshot = is_file && kib >= SNAPSHOT_KIB,
+            (None, _) => {
+                is_snapshot = line.ends_with("/memory") || line.contains("/memfd:snapshot")
+            }
             (Some("Anonymous"), true) | (Some("Private_Dirty" | "Private_Clean"), false) => {
                 total += kib
             }

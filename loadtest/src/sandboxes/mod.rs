@@ -31,8 +31,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<Vec<Measure>> {
     let emulate = args.emulate || host::kvm_problem().is_some();
     let baseline = baseline::take(emulate)?;
-    // Room for eleven large VMs, which touch little of their memory.
-    let options = ["--cpus=8", "--memory=32G"].into_iter().chain(emulate.then_some("--emulate"));
+    // Room for eleven VMs, which touch little of their memory.
+    let options = ["--cpus=8", "--memory=12G"].into_iter().chain(emulate.then_some("--emulate"));
     let dev = Dev::start(&Vec::from_iter(options))?;
     let prefix = if emulate { "sandboxes/qemu" } else { "sandboxes/firecracker" };
     crate::block_on(async {

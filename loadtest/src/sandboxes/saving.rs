@@ -17,23 +17,28 @@ pub async fn measure(prefix: &str, client: &Client, full_ms: Option<f64>) -> Res
         eprintln!("only Firecracker has the full snapshot to compare with, so that is skipped");
     }
     let mut measures = Vec::new();
-    for memory_mib in [512, FULL_MEMORY_MIB] {
+    for (memory_mib, dirty) in
+        [(512, &[FULL_DIRTY_MIB][..]), (FULL_MEMORY_MIB, &[0, FULL_DIRTY_MIB, 200])]
+    {
         let [first, _] = pause_and_resume(client, memory_mib, 0).await?;
         let name = format!("{prefix}/{memory_mib}M/first-pause_ms");
         measures.push(Measure::new(name, first.as_secs_f64() * 1000.0));
-        for dirty_mib in [0, FULL_DIRTY_MIB, 200] {
+        for &dirty_mib in dirty {
             let [pause, resume] =
                 medians(async || pause_and_resume(client, memory_mib, dirty_mib).await).await?;
             let [one] = medians(async || fork(client, memory_mib, dirty_mib, 1).await).await?;
-            let [ten] = medians(async || fork(client, memory_mib, dirty_mib, 10).await).await?;
+            if memory_mib < FULL_MEMORY_MIB {
+                let [ten] = medians(async || fork(client, memory_mib, dirty_mib, 10).await).await?;
+                measures.push(Measure::new(
+                    format!("{prefix}/{memory_mib}M/{dirty_mib}M-dirty/fork-10_ms"),
+                    ten,
+                ));
+            }
             let full_ms =
                 full_ms.filter(|_| (memory_mib, dirty_mib) == (FULL_MEMORY_MIB, FULL_DIRTY_MIB));
-            for (what, ms, baseline) in [
-                ("pause", pause, full_ms),
-                ("resume", resume, None),
-                ("fork-1", one, full_ms),
-                ("fork-10", ten, None),
-            ] {
+            for (what, ms, baseline) in
+                [("pause", pause, full_ms), ("resume", resume, None), ("fork-1", one, full_ms)]
+            {
                 let measure = Measure::new(
                     format!("{prefix}/{memory_mib}M/{dirty_mib}M-dirty/{what}_ms"),
                     ms,

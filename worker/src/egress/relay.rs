@@ -1,6 +1,5 @@
 //! Moves bytes between two sockets, without copying them where it can.
 
-use std::cell::RefCell;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read};
 use std::net::Shutdown;
 use std::pin::Pin;
@@ -8,19 +7,58 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::pipe::{SpliceFlags, splice};
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::{Sleep, sleep_until};
+use tokio::time::{Sleep, sleep_until, timeout};
 
 use super::flow::{Direction, Flow};
 
 pub const MAX_STEP: usize = 512 << 10;
 
-thread_local! {
-    /// It is empty between steps, so a stalled connection holds no pipe, and none sees another's bytes.
-    static PIPE: RefCell<Option<(PipeReader, PipeWriter)>> = const { RefCell::new(None) };
+/// How long a pipe waits for a full socket. After that its bytes are copied out, as pipes are scarce.
+const PIPE_PATIENCE: Duration = Duration::from_millis(20);
+const MAX_SPARE_PIPES: usize = 32;
+
+/// All are empty, so no connection sees another's bytes. One that a failure leaves bytes in is dropped.
+static SPARE_PIPES: Mutex<Vec<Pipe>> = Mutex::new(Vec::new());
+
+struct Pipe(PipeReader, PipeWriter);
+
+impl Pipe {
+    fn take() -> io::Result<Self> {
+        if let Some(spare) = SPARE_PIPES.lock().pop() {
+            return Ok(spare);
+        }
+        let (reader, writer) = io::pipe()?;
+        let _only_slower = rustix::pipe::fcntl_setpipe_size(&writer, MAX_STEP);
+        Ok(Self(reader, writer))
+    }
+
+    fn give_back(self) {
+        let mut spares = SPARE_PIPES.lock();
+        if spares.len() < MAX_SPARE_PIPES {
+            spares.push(self);
+        }
+    }
+
+    /// `left` is how much it holds.
+    async fn empty_into(mut self, to: &TcpStream, mut left: usize) -> io::Result<()> {
+        let spliced = timeout(PIPE_PATIENCE, async {
+            while left > 0 {
+                let send = || Ok(splice(&self.0, None, to, None, left, SpliceFlags::NONBLOCK)?);
+                left -= to.async_io(Interest::WRITABLE, send).await?;
+            }
+            io::Result::Ok(())
+        });
+        spliced.await.unwrap_or(Ok(()))?;
+        let mut rest = vec![0; left];
+        self.0.read_exact(&mut rest)?;
+        self.give_back();
+        write_all(to, &rest).await
+    }
 }
 
 /// Closing the socket, as the worker's death does, then drops what it has yet to send, and the peer
@@ -80,39 +118,22 @@ pub async fn pass(
     while count > 0 {
         let step = || {
             let most = flow.step().min(count.try_into().unwrap_or(usize::MAX));
-            let (mut reader, writer) = PIPE.take().map_or_else(new_pipe, Ok)?;
-            let moved = match splice(from, None, &writer, None, most, SpliceFlags::NONBLOCK) {
-                Ok(moved) => moved,
+            let pipe = Pipe::take()?;
+            match splice(from, None, &pipe.1, None, most, SpliceFlags::NONBLOCK) {
+                Ok(moved) => flow.spend(direction, moved).map(|()| (pipe, moved)),
                 Err(error) => {
-                    PIPE.set(Some((reader, writer)));
-                    return Err(error.into());
+                    pipe.give_back();
+                    Err(error.into())
                 }
-            };
-            // From here, a failure drops the pipe with what it holds.
-            flow.spend(direction, moved)?;
-            let sent = if moved == 0 {
-                0
-            } else {
-                splice(&reader, None, to, None, moved, SpliceFlags::NONBLOCK).unwrap_or(0)
-            };
-            let mut rest = vec![0; moved - sent];
-            reader.read_exact(&mut rest)?;
-            PIPE.set(Some((reader, writer)));
-            Ok((moved, rest))
+            }
         };
-        let ((moved, rest), _backlog) = in_turn(flow, direction, from, step).await?;
-        if moved == 0 || write_all(to, &rest).await.is_err() {
+        let ((pipe, moved), _backlog) = in_turn(flow, direction, from, step).await?;
+        if pipe.empty_into(to, moved).await.is_err() || moved == 0 {
             return Ok(false);
         }
         count -= moved as u64;
     }
     Ok(true)
-}
-
-fn new_pipe() -> io::Result<(PipeReader, PipeWriter)> {
-    let (reader, writer) = io::pipe()?;
-    let _only_slower = rustix::pipe::fcntl_setpipe_size(&writer, MAX_STEP);
-    Ok((reader, writer))
 }
 
 pub async fn write_all(to: &TcpStream, mut data: &[u8]) -> io::Result<()> {
