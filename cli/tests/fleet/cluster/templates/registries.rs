@@ -31,7 +31,11 @@ impl Registry {
             File::options().create(true).append(true).open(cluster.path("registry.log")).unwrap();
         let mut server = Command::new("setpriv");
         server
-            .args(["--pdeathsig", "KILL", "docker-registry", "serve", "registry.yml"])
+            .args(["--pdeathsig", "KILL"])
+            .arg(
+                mayfly_worker::host::find_program("docker-registry").expect("run ops/setup --test"),
+            )
+            .args(["serve", "registry.yml"])
             .current_dir(cluster.path(""));
         let registry = Self(server.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
         eventually("the registry listens", || TcpStream::connect(address).is_ok());
