@@ -1,6 +1,10 @@
 """`change SEED COUNT` changes /w at random. `describe FOLDER [links]` prints all that is in one."""
 
-import os, random, shutil, stat, sys
+import os
+import random
+import shutil
+import stat
+import sys
 
 NAMES = [b"%d" % n for n in range(9)] + [b"\xff" * 101]
 # Each value holds a newline, which ends a PAX record.
