@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use raft::prelude::{Entry, HardState};
 use raft_engine::{Command, Config, Engine, LogBatch, MessageExt, ReadableSize};
 
@@ -132,7 +132,11 @@ impl Wal {
         }
         let count = (self.syncs.fetch_add(1, Ordering::Relaxed) + 1).to_le_bytes();
         batch.put(GROUP, SYNC_COUNT.into(), count.into())?;
-        self.engine.write(&mut batch, true)?;
+        match self.engine.write(&mut batch, true) {
+            // The engine's name for a full disk.
+            Err(raft_engine::Error::TryAgain(_)) => bail!("No space left on device"),
+            written => written?,
+        };
         // It needs no sync: a witness that lags only notices less.
         self.witness.write_all_at(&count, 0)?;
         if compacts {
