@@ -52,7 +52,9 @@ enum Suite {
     /// Pauses, forks, idle memory and file transfer, on real VMs; it takes root or sudo
     Sandboxes(sandboxes::Args),
     #[command(hide = true)]
-    SandboxBaseline(by_hand::Args),
+    ChannelBaseline(by_hand::Args),
+    #[command(hide = true)]
+    SnapshotBaseline(by_hand::Args),
     #[command(hide = true)]
     ByHand(by_hand::Args),
     #[command(hide = true)]
@@ -64,7 +66,8 @@ fn main() -> Result<()> {
     let words: Vec<_> = std::env::args().skip(1).collect();
     match suite {
         Suite::ByHand(args) => by_hand::main(&args, by_hand::serve),
-        Suite::SandboxBaseline(args) => by_hand::main(&args, sandboxes::baseline::print),
+        Suite::ChannelBaseline(args) => by_hand::main(&args, sandboxes::baseline::print_channels),
+        Suite::SnapshotBaseline(args) => by_hand::main(&args, sandboxes::baseline::print_snapshot),
         Suite::Workers(args) => block_on(simulated::main(&args)),
         suite => measure::print(&run(suite, &words)?, json),
     }

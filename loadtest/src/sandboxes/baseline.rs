@@ -17,6 +17,7 @@ use mayfly_proto::types::{Ack, Chunk, Command, Empty, Isolation, Profile, Spec, 
 use mayfly_worker::agent::Line;
 use mayfly_worker::factory::{Factory, Vm};
 use mayfly_worker::jail::{Access, FILES, Jail, Limits};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -47,25 +48,29 @@ while True:
         peer.sendall(block)
 ";
 
-/// Each pair is in and then out. Only Firecracker has the optional ones.
+/// Each pair is in and then out. Only Firecracker has vsock.
 #[derive(Deserialize, Serialize)]
-pub struct Baseline {
-    /// From `PUT /snapshot/create` to its answer, for a VM that is already paused.
-    pub full_snapshot_ms: Option<f64>,
+pub struct Channels {
     /// A bare connection to a process in the guest, with no agent, framing or file.
     pub vsock_ms: Option<[f64; 2]>,
     /// A command's stdin and stdout, straight at the agent, to /dev/null and from /dev/zero.
     pub agent_ms: [f64; 2],
 }
 
-pub fn take(emulate: bool) -> Result<Baseline> {
+/// Reads what a hidden subcommand prints.
+pub fn take<T: DeserializeOwned>(subcommand: &str, emulate: bool) -> Result<T> {
     let dir = crate::scratch()?;
-    let output =
-        by_hand::command("sandbox-baseline", dir.path(), emulate)?.spawn()?.wait_with_output()?;
+    let output = by_hand::command(subcommand, dir.path(), emulate)?.spawn()?.wait_with_output()?;
     serde_json::from_slice(&output.stdout).context("the baseline has failed")
 }
 
-pub async fn print(factory: &Factory) -> Result<()> {
+/// In ms, from `PUT /snapshot/create` to its answer, for a VM that is already paused.
+pub async fn print_snapshot(factory: &Factory) -> Result<()> {
+    println!("{}", medians(async || full_snapshot(factory).await).await?[0]);
+    Ok(())
+}
+
+pub async fn print_channels(factory: &Factory) -> Result<()> {
     let is_firecracker = factory.driver.isolation() == Isolation::Firecracker;
     // The strict profile may open no vsock.
     let spec = Spec { profile: Profile::Root.into(), ..Spec::default() }.resolved()?;
@@ -78,13 +83,11 @@ pub async fn print(factory: &Factory) -> Result<()> {
         ));
         Ok([timed(stream(&vm, sink)).await?.1, timed(stream(&vm, source)).await?.1])
     });
-    let mut baseline =
-        Baseline { full_snapshot_ms: None, vsock_ms: None, agent_ms: agent_ms.await? };
+    let mut baseline = Channels { vsock_ms: None, agent_ms: agent_ms.await? };
     if is_firecracker {
         let argv = ["python3", "-c", VSOCK_SERVER, &BYTES.to_string()].map(Into::into).into();
         stream(&vm, Command { argv, ..Command::default() }).await?;
         baseline.vsock_ms = Some(medians(async || over_vsock(&vm.jail).await).await?);
-        baseline.full_snapshot_ms = Some(medians(async || full_snapshot(factory).await).await?[0]);
     }
     println!("{}", serde_json::to_string(&baseline)?);
     Ok(())

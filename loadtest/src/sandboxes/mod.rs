@@ -26,11 +26,28 @@ pub struct Args {
     /// Use QEMU even where KVM is usable
     #[arg(long)]
     emulate: bool,
+    /// Run one part alone
+    #[arg(long)]
+    only: Option<Part>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    /// Pauses, resumes and forks
+    Saving,
+    /// A file in and out
+    Transfer,
+    /// What an idle VM costs
+    Memory,
 }
 
 pub fn run(args: &Args) -> Result<Vec<Measure>> {
     let emulate = args.emulate || host::kvm_problem().is_some();
-    let baseline = baseline::take(emulate)?;
+    let wants = |part| args.only.is_none_or(|only| only == part);
+    let channels = wants(Part::Transfer).then(|| baseline::take("channel-baseline", emulate));
+    let snapshot = wants(Part::Saving) && !emulate;
+    let snapshot = snapshot.then(|| baseline::take("snapshot-baseline", emulate));
+    let (channels, full_snapshot_ms) = (channels.transpose()?, snapshot.transpose()?);
     // Room for eleven VMs, which touch little of their memory.
     let options = ["--cpus=8", "--memory=12G"].into_iter().chain(emulate.then_some("--emulate"));
     let dev = Dev::start(&Vec::from_iter(options))?;
@@ -38,10 +55,18 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
     crate::block_on(async {
         let client = Client::new(&dev.config)?;
         until_warm(&client).await?;
-        let idle = Measure::new(format!("{prefix}/idle/private_mib"), memory::of_idle_vm(&dev)?);
-        let mut measures = vec![if emulate { idle } else { idle.at_most(9.0) }];
-        measures.extend(transfer::measure(prefix, &dev, &client, &baseline).await?);
-        measures.extend(saving::measure(prefix, &client, baseline.full_snapshot_ms).await?);
+        let mut measures = Vec::new();
+        if wants(Part::Memory) {
+            let name = format!("{prefix}/idle/private_mib");
+            let idle = Measure::new(name, memory::of_idle_vm(&dev)?);
+            measures.push(if emulate { idle } else { idle.at_most(9.0) });
+        }
+        if let Some(channels) = &channels {
+            measures.extend(transfer::measure(prefix, &dev, &client, channels).await?);
+        }
+        if wants(Part::Saving) {
+            measures.extend(saving::measure(prefix, &client, full_snapshot_ms).await?);
+        }
         Ok(measures)
     })
 }

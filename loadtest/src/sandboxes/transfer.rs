@@ -9,7 +9,7 @@ use mayfly_proto::id::SandboxId;
 use mayfly_proto::types::{Builtin, Command};
 use tokio::sync::mpsc;
 
-use super::baseline::Baseline;
+use super::baseline::Channels;
 use super::{create, exec, medians, shell, timed};
 use crate::dev::Dev;
 use crate::measure::Measure;
@@ -22,7 +22,7 @@ pub async fn measure(
     prefix: &str,
     dev: &Dev,
     client: &Client,
-    baseline: &Baseline,
+    baseline: &Channels,
 ) -> Result<Vec<Measure>> {
     let (id, folder) = (create(client, 0).await?, crate::scratch()?);
     let [source, back] = ["source", "back"].map(|name| folder.path().join(name));
