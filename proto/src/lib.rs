@@ -18,6 +18,8 @@ mod outcome;
 #[cfg(feature = "host")]
 mod resources;
 #[cfg(feature = "host")]
+pub mod software;
+#[cfg(feature = "host")]
 mod stored;
 #[cfg(feature = "host")]
 pub mod tls;

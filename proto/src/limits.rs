@@ -49,6 +49,9 @@ pub const MAX_MANIFEST_BYTES: usize = 256 << 10;
 /// All of a template's layers together, once unpacked.
 pub const MAX_IMAGE_BYTES: u64 = 64 << 30;
 pub const MAX_IMAGE_ENTRIES: usize = 4_000_000;
+/// Of a kernel or a release of Firecracker, as stored and as unpacked.
+pub const MAX_PACKAGE_BYTES: u64 = 1 << 30;
+pub const MAX_UNPACKED_PACKAGE_BYTES: u64 = 4 << 30;
 pub const MAX_INPUT_FILES: usize = 1024;
 pub const MAX_BATCH_SHAPES: usize = 16_384;
 pub const MAX_TASKS_PER_REQUEST: usize = 4096;
