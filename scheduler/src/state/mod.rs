@@ -14,10 +14,12 @@ mod jobs;
 mod layers;
 mod manifests;
 mod nodes;
+mod packages;
 mod policy;
 mod quarantine;
 #[cfg(test)]
 pub(crate) mod recount;
+mod revocations;
 mod sandboxes;
 mod secrets;
 mod singles;
@@ -74,6 +76,8 @@ pub(crate) struct Effects {
     pub roster_changed: bool,
     /// A worker has come, gone or changed its address.
     pub hosts_changed: bool,
+    /// Every worker must be sent `Software` again.
+    pub software_changed: bool,
     audit: audit::Draft,
     /// By batch: encoded results that have yet to be framed, and their count.
     results: BTreeMap<u64, (Vec<u8>, u32)>,
