@@ -19,6 +19,8 @@ use super::nodes::restored;
 use super::{Effects, Order, State};
 use crate::format::{Hear, Placement, Records, Single, Try};
 
+pub(super) const DECLINED: &str = "the worker declined it";
+
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum JobId {
     Single(String),
@@ -244,7 +246,7 @@ impl State {
             if let Some(latest) = self.records.latest_mut(&id) {
                 latest.count -= 1;
             }
-            self.fail_try(id, "the worker declined it".into(), true, effects);
+            self.fail_try(id, DECLINED.into(), true, effects);
         }
     }
 
@@ -332,6 +334,7 @@ impl State {
             warm,
         };
         let (safe, is_sandbox) = (nothing_ran || job.is_repeatable(), job.is_sandbox);
+        let number = job.latest.worker;
         if !failed {
             let (share, held_us) =
                 (job.spec.resources(), now_us.saturating_sub(job.latest.placed_us));
@@ -342,6 +345,7 @@ impl State {
                 .expect("tenants are never removed")
                 .bill(share, held_us);
         }
+        self.tally(number, &result);
         if let Some(sandbox) = quarantined {
             self.keep_evidence(sandbox);
         }

@@ -20,6 +20,7 @@ mod quarantine;
 #[cfg(test)]
 pub(crate) mod recount;
 mod revocations;
+mod rollout;
 mod sandboxes;
 mod secrets;
 mod singles;

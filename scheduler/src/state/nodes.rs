@@ -77,8 +77,8 @@ impl State {
     }
 
     pub(crate) fn room_of(&self, number: u32, worker: &Worker) -> Option<Resources> {
-        let capacity =
-            worker.info.as_ref().filter(|_| !worker.cordoned && !worker.lost)?.capacity?;
+        let is_serving = !(worker.cordoned || worker.lost || worker.upgrading);
+        let capacity = worker.info.as_ref().filter(|_| is_serving)?.capacity?;
         Some(capacity.less(self.index.loads[number as usize].used))
     }
 

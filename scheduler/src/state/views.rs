@@ -118,6 +118,7 @@ impl State {
                 (presence.workers.remove(&worker.name), &self.index.loads[number as usize]);
             let state = match pools {
                 _ if worker.quarantined => "quarantined",
+                _ if worker.upgrading => "upgrading",
                 _ if worker.lost => "lost",
                 None => "unreachable",
                 Some(_) if worker.cordoned => "cordoned",
