@@ -73,7 +73,8 @@ pub fn main(
 ) -> Result<()> {
     let agent = Command::new(crate::mayfly()?).arg("print-agent").output()?.stdout.leak();
     let emulation = if *emulate { Emulation::Always } else { Emulation::Never };
-    let factory = Worker::set_up(dir, emulation, &crate::mayfly()?, agent)?.factory;
+    let factory =
+        Worker::set_up(dir, emulation, Default::default(), &crate::mayfly()?, agent)?.factory;
     tokio::runtime::Runtime::new()?.block_on(async {
         let outcome = work(&factory).await;
         factory.jails.dismantle().await.and(outcome)

@@ -22,6 +22,7 @@ use crate::factory::Factory;
 use crate::folder::Folder;
 use crate::image::{self, Images};
 use crate::jail::helper::Settings;
+use crate::jail::installer::Trust;
 use crate::jail::{Jails, WORKER_UID};
 use crate::link::{self, News};
 use crate::node::Node;
@@ -30,6 +31,7 @@ use crate::sandbox::life::Surroundings;
 use crate::saved::Depot;
 use crate::service::Service;
 use crate::snapshot::Store;
+use crate::upgrade::host::Installer;
 use crate::vmm::{self, Emulation};
 use crate::{blocking, host};
 
@@ -61,6 +63,7 @@ pub enum Stop {
 pub struct Worker {
     dir: Folder,
     pub factory: Factory,
+    installer: Installer,
 }
 
 impl Worker {
@@ -68,6 +71,7 @@ impl Worker {
     pub fn set_up(
         dir: &Path,
         emulation: Emulation,
+        trust: Trust,
         mayfly: &Path,
         agent: &'static [u8],
     ) -> Result<Self> {
@@ -82,7 +86,9 @@ impl Worker {
         let key =
             blake3::hash(dir.canonicalize()?.as_os_str().as_encoded_bytes()).to_hex()[..16].into();
         let worker_uid = if uid.is_root() { WORKER_UID } else { uid.as_raw() };
-        let jails = Jails::start(mayfly, &Settings { key, worker_uid, program: driver.program() })?;
+        let settings = Settings { key, worker_uid, program: driver.program(), trust };
+        let jails = Jails::start(mayfly, &settings)?;
+        let installer = Installer::new(&jails, &*driver, &settings.trust)?;
         let _from_the_last_run = fs::remove_file(folder.join("jails"));
         symlink(&jails.home, folder.join("jails"))?;
 
@@ -96,11 +102,11 @@ impl Worker {
             rustix::thread::set_thread_uid(Uid::from_raw(WORKER_UID))?;
         }
         rustix::thread::set_no_new_privs(true)?;
-        Ok(Self { dir: folder, factory })
+        Ok(Self { dir: folder, factory, installer })
     }
 
     pub async fn serve(self, config: Config, stop: impl Future<Output = Stop>) -> Result<()> {
-        let Self { dir, factory } = self;
+        let Self { dir, factory, installer } = self;
         let jails = Arc::clone(&factory.jails);
         let listener = net::listen(config.listen)?;
         let mut info = describe(&factory, &config)?;
@@ -201,7 +207,7 @@ fn describe(factory: &Factory, config: &Config) -> Result<WorkerInfo> {
         largest: Some(largest),
         isolation: factory.driver.isolation().into(),
         kernel: factory.images.kernel_version.clone(),
-        vmm_version: factory.driver.version().into(),
+        vmm_version: factory.driver.version(),
         templates: factory.images.templates.keys().cloned().collect(),
         labels: config.labels.clone(),
         has_egress: true,

@@ -19,11 +19,13 @@ mod sandbox;
 mod saved;
 mod service;
 mod snapshot;
+mod upgrade;
 mod vmm;
 mod witness;
 
 pub use daemon::{Config, Stop, Worker};
 pub use egress::{EgressSettings, Proxy};
+pub use jail::installer::Trust;
 pub use vmm::Emulation;
 
 /// The log target of news that someone who is waiting for a first VM should see.

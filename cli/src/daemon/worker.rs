@@ -1,12 +1,13 @@
 //! `mayfly worker`.
 
 use std::net::SocketAddr;
+use std::path::{self, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use mayfly_proto::limits::check_labels;
 use mayfly_proto::types::Resources;
-use mayfly_worker::{Config, Emulation, Worker};
+use mayfly_worker::{Config, Emulation, Trust, Worker};
 
 use super::upstream::UpstreamOptions;
 use super::{NodeOptions, Stop};
@@ -50,6 +51,34 @@ pub struct Args {
     memory_overcommit: f64,
     #[command(flatten)]
     upstream: UpstreamOptions,
+    #[command(flatten)]
+    trust: TrustOptions,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What a rollout may install on this host")]
+#[command(group(clap::ArgGroup::new("trust").multiple(true)))]
+struct TrustOptions {
+    /// Kernels that are in apt's signed package lists
+    #[arg(long, group = "trust")]
+    trust_apt: bool,
+    /// Kernels and Firecracker archives whose SHA-256 is in this file, which only root may write to
+    #[arg(long, value_name = "FILE", group = "trust")]
+    trust_digests: Option<PathBuf>,
+    /// Installs and boots a kernel, as `PROGRAM install VERSION [FILE]`, and makes it the default,
+    /// as `PROGRAM confirm VERSION` [default: a step for Debian with GRUB]
+    #[arg(long, value_name = "PROGRAM", requires = "trust")]
+    host_kernel_step: Option<PathBuf>,
+}
+
+impl TrustOptions {
+    fn settings(self) -> Result<Trust> {
+        Ok(Trust {
+            apt: self.trust_apt,
+            digests: self.trust_digests.map(path::absolute).transpose()?,
+            kernel_step: self.host_kernel_step.map(path::absolute).transpose()?,
+        })
+    }
 }
 
 fn ratio(text: &str) -> Result<f64> {
@@ -80,7 +109,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     super::start_logging(lifeline);
     let emulation = if args.emulate { Emulation::Always } else { Emulation::Never };
-    let worker = Worker::set_up(&dir, emulation, &std::env::current_exe()?, AGENT)?;
+    let trust = args.trust.settings()?;
+    let worker = Worker::set_up(&dir, emulation, trust, &std::env::current_exe()?, AGENT)?;
     super::serve(async {
         let stop = super::stop_requested(lifeline)?;
         let stop = async {

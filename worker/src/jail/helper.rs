@@ -1,6 +1,7 @@
 //! The root helper. It makes and removes jails for one worker, and ends when that worker does.
 //!
-//! It has one thread, so it can fork. It never reads a byte that a guest or a user wrote.
+//! It has one thread, so it can fork. It never reads a byte that a guest or a user wrote: packages go
+//! to its child, the installer.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -9,10 +10,12 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rustix::process::{Pid, WaitOptions};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::Cgroup;
+use super::installer::{IN_USE, Installer, Shelf, Trust};
 use super::keeper;
 use super::protocol::{self, HelperRequest, plain};
 use crate::folder::Folder;
@@ -24,6 +27,7 @@ pub struct Settings {
     pub key: String,
     pub worker_uid: u32,
     pub program: Program,
+    pub trust: Trust,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -38,6 +42,7 @@ struct Helper {
     program: Program,
     cgroup: Cgroup,
     pid_namespace: File,
+    installer: Option<Pid>,
 }
 
 /// Serves the socket that is its stdin.
@@ -50,14 +55,18 @@ pub fn main(settings: &str) -> Result<()> {
     rustix::process::umask(0o022.into());
 
     let socket = io::stdin();
-    let (helper, vms) = match Helper::set_up(settings) {
+    let (helper, for_the_worker) = match Helper::set_up(settings) {
         Ok(ready) => ready,
         Err(error) => return protocol::reply(&socket, Err(error)),
     };
-    protocol::reply(&socket, Ok(vec![vms]))?;
+    protocol::reply(&socket, Ok(for_the_worker))?;
     while let Ok(Some((request, fds))) = protocol::receive(&socket) {
         let _worker_gone =
             protocol::reply(&socket, helper.handle(request, fds).map(|()| Vec::new()));
+    }
+    // The next worker waits for the lock, and so does not see an install half done.
+    if let Some(installer) = helper.installer {
+        let _reaped_by_the_kernel = rustix::process::waitpid(Some(installer), WaitOptions::empty());
     }
     // With no jail to take back, the next worker has no use for any of it.
     if fs::remove_dir(helper.home.join("vms")).is_ok() {
@@ -67,8 +76,10 @@ pub fn main(settings: &str) -> Result<()> {
 }
 
 impl Helper {
-    /// Also returns the folder in which the worker keeps its VMs' files.
-    fn set_up(Settings { key, worker_uid, mut program }: Settings) -> Result<(Self, OwnedFd)> {
+    /// Also returns the folder in which the worker keeps its VMs' files, and perhaps the installer's socket.
+    fn set_up(settings: Settings) -> Result<(Self, Vec<OwnedFd>)> {
+        let Settings { key, worker_uid, mut program, trust } = settings;
+        trust.check()?;
         let home = Path::new(JAIL_ROOT).join(plain(&key)?);
         // The helper of a killed worker may still be at its last request, or removing this folder.
         let lock = loop {
@@ -85,19 +96,18 @@ impl Helper {
         // Each jail's own folder is private. Their number is no secret.
         vms.file().set_permissions(Permissions::from_mode(0o755))?;
 
+        let mut shelf = None;
         if let Program::Firecracker { firecracker, jailer } = &mut program {
-            // The originals may belong to the worker's user, and root runs the jailer.
-            for (path, name) in [(firecracker, "firecracker"), (jailer, "jailer")] {
-                let copy = tempfile::NamedTempFile::new_in(&home)?;
-                io::copy(&mut File::open(&path)?, &mut copy.as_file())?;
-                copy.as_file().set_permissions(Permissions::from_mode(0o755))?;
-                *path = home.join(name);
-                copy.persist(&path)?;
-            }
+            shelf = Some(Shelf::open(&home, [firecracker, jailer])?);
+            *firecracker = home.join(IN_USE).join("firecracker");
+            *jailer = firecracker.with_file_name("jailer");
         }
         let cgroup = Cgroup::parent(&format!("mayfly-{key}"))?;
         let pid_namespace = File::open("/proc/self/ns/pid")?;
-        Ok((Self { home, lock, program, cgroup, pid_namespace }, vms.file().try_clone()?.into()))
+        let installer = trust.has_any().then(|| start(Installer::new(trust, &home, shelf)));
+        let (installer, socket) = installer.transpose()?.unzip();
+        let for_the_worker = [vms.file().try_clone()?.into()].into_iter().chain(socket).collect();
+        Ok((Self { home, lock, program, cgroup, pid_namespace, installer }, for_the_worker))
     }
 
     fn handle(&self, request: HelperRequest, fds: Vec<OwnedFd>) -> Result<()> {
@@ -134,4 +144,24 @@ impl Helper {
         ensure!(child > 0, "can't fork: {fork_error}");
         Ok(())
     }
+}
+
+/// Returns the worker's end of its socket.
+fn start(installer: Installer) -> Result<(Pid, OwnedFd)> {
+    let (ours, theirs) = protocol::socket_pair()?;
+    let null = File::open("/dev/null")?;
+    // SAFETY: there is one thread, so the child may do anything.
+    let child = unsafe { libc::fork() };
+    ensure!(child >= 0, "can't fork: {}", io::Error::last_os_error());
+    if let Some(child) = Pid::from_raw(child) {
+        return Ok((child, theirs));
+    }
+    drop(theirs);
+    // SAFETY: no handler is installed. The installer needs its children's statuses.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    // Or the helper's socket would stay open when the helper has died.
+    if rustix::stdio::dup2_stdin(&null).is_ok() {
+        installer.serve(&ours);
+    }
+    std::process::exit(0)
 }

@@ -10,6 +10,7 @@
 mod cgroup;
 pub mod helper;
 mod inspection;
+pub(crate) mod installer;
 mod keeper;
 mod launch;
 mod network;
@@ -59,6 +60,7 @@ const ENDING_FILE: &str = "ending";
 /// All the jails of one worker.
 pub struct Jails {
     helper: Mutex<OwnedFd>,
+    installer: Option<Mutex<OwnedFd>>,
     pub folder: Folder,
     pub home: PathBuf,
     claims: TaskTracker,
@@ -68,12 +70,7 @@ pub struct Jails {
 impl Jails {
     /// Starts the root helper, through sudo unless this process is root.
     pub fn start(mayfly: &Path, settings: &helper::Settings) -> Result<Arc<Self>> {
-        let (ours, theirs) = net::socketpair(
-            AddressFamily::UNIX,
-            SocketType::SEQPACKET,
-            SocketFlags::CLOEXEC,
-            None,
-        )?;
+        let (ours, theirs) = protocol::socket_pair()?;
         let mut command = Command::new(mayfly);
         if !rustix::process::geteuid().is_root() {
             command = Command::new("sudo");
@@ -90,9 +87,12 @@ impl Jails {
             started,
             "making jails takes root: run this as root, or as a user who may use sudo"
         );
-        let folder = protocol::await_reply(&ours).context("the root helper can't start")?.pop();
+        let mut sent =
+            protocol::await_reply(&ours).context("the root helper can't start")?.into_iter();
+        let folder = sent.next();
         Ok(Arc::new(Self {
             helper: Mutex::new(ours),
+            installer: sent.next().map(Mutex::new),
             folder: Folder::open(&path_of(&folder.context("the root helper sent no folder")?))?,
             home: Path::new(JAIL_ROOT).join(&settings.key),
             claims: TaskTracker::new(),
@@ -109,6 +109,28 @@ impl Jails {
 
     fn ask(&self, request: &HelperRequest, fds: &[BorrowedFd]) -> Result<()> {
         protocol::call(&*self.helper.lock(), request, fds).map(drop)
+    }
+
+    /// This blocks for as long as an install takes, and holds up no jail.
+    pub(crate) fn ask_installer(
+        &self,
+        request: &installer::Request,
+        fds: &[BorrowedFd],
+    ) -> Result<()> {
+        let socket = self.installer.as_ref().context(
+            "this worker installs nothing on its host; start it with --trust-apt or --trust-digests",
+        )?;
+        let answer = protocol::call(&*socket.lock(), request, fds);
+        if answer.as_ref().is_err_and(|error| error.is::<protocol::NoAnswer>()) {
+            std::thread::sleep(installer::SHUTDOWN_GRACE);
+            return answer.map(drop).context("the root installer has died; restart the worker");
+        }
+        answer.map(drop)
+    }
+
+    /// The one that new jails get.
+    pub(crate) fn firecracker(&self) -> PathBuf {
+        self.home.join(installer::IN_USE).join("firecracker")
     }
 
     /// Takes charge of a jail by name. Dropping the claim removes the jail.

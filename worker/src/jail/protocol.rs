@@ -1,4 +1,4 @@
-//! All that an unprivileged worker can ask of root.
+//! All that an unprivileged worker can ask of root, apart from `installer::Request`.
 //!
 //! A request is one packet of JSON. Files travel beside it as descriptors, so root never follows a
 //! path that the worker controls.
@@ -10,8 +10,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use anyhow::{Context, Result, anyhow};
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -76,6 +76,14 @@ pub struct Ending {
     pub complaint: String,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("there was no answer")]
+pub struct NoAnswer;
+
+pub fn socket_pair() -> Result<(OwnedFd, OwnedFd)> {
+    Ok(socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
 pub fn call(
     socket: impl AsFd,
     request: &impl Serialize,
@@ -86,7 +94,7 @@ pub fn call(
 }
 
 pub fn await_reply(socket: impl AsFd) -> Result<Vec<OwnedFd>> {
-    let (reply, fds): (Result<(), String>, _) = receive(socket)?.context("there was no answer")?;
+    let (reply, fds): (Result<(), String>, _) = receive(socket)?.ok_or(NoAnswer)?;
     reply.map(|()| fds).map_err(|error| anyhow!(error))
 }
 

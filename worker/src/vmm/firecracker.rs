@@ -1,12 +1,14 @@
 //! Firecracker on KVM, driven through its API socket.
 
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use mayfly_proto::AGENT_VSOCK_PORT;
 use mayfly_proto::types::{Isolation, Spec};
 use mayfly_proto::wire::{GUEST_MAC, TAP};
+use parking_lot::Mutex;
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -24,10 +26,24 @@ use crate::snapshot::Snapshot;
 /// Set to 1 for a test build, which has no seccomp filter.
 const UNOFFICIAL: &str = "MAYFLY_UNOFFICIAL_FIRECRACKER";
 
+/// The version that new jails get, which after a rollout is not the one on PATH.
+pub struct Release(Mutex<String>);
+
+impl Release {
+    pub fn read(&self, program: &Path) -> Result<()> {
+        let version = host::firecracker_version(program)?;
+        let before = std::mem::replace(&mut *self.0.lock(), version.clone());
+        if before != version {
+            tracing::info!("a rollout has put {version} in place of {before}");
+        }
+        Ok(())
+    }
+}
+
 pub struct Firecracker {
     firecracker: PathBuf,
     jailer: PathBuf,
-    version: String,
+    release: Arc<Release>,
     unofficial: bool,
 }
 
@@ -38,8 +54,8 @@ impl Firecracker {
         if unofficial {
             tracing::warn!("{UNOFFICIAL} is set, so Firecracker may run with no seccomp filter");
         }
-        let version = host::firecracker_version(&firecracker)?;
-        Ok(Self { firecracker, jailer: host::require_program("jailer")?, version, unofficial })
+        let release = Arc::new(Release(host::firecracker_version(&firecracker)?.into()));
+        Ok(Self { firecracker, jailer: host::require_program("jailer")?, release, unofficial })
     }
 
     /// Firecracker installs its filter as the guest starts.
@@ -53,7 +69,7 @@ impl Firecracker {
         ensure!(
             status.lines().any(|line| line == "Seccomp:\t2"),
             "{} runs with no seccomp filter; use an official release",
-            self.firecracker.display()
+            self.version()
         );
         Ok(())
     }
@@ -65,8 +81,12 @@ impl Driver for Firecracker {
         Isolation::Firecracker
     }
 
-    fn version(&self) -> &str {
-        &self.version
+    fn version(&self) -> String {
+        self.release.0.lock().clone()
+    }
+
+    fn release(&self) -> Option<Arc<Release>> {
+        Some(Arc::clone(&self.release))
     }
 
     fn program(&self) -> Program {

@@ -4,10 +4,13 @@ mod ending;
 mod firecracker;
 mod qemu;
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
 use mayfly_proto::types::{Isolation, Spec};
 use tokio::net::UnixStream;
 
+pub use self::firecracker::Release;
 use crate::agent::Agent;
 use crate::host;
 use crate::jail::{FILES, Jail, Program};
@@ -39,7 +42,11 @@ const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 oops=panic transparent_h
 #[tonic::async_trait]
 pub trait Driver: Send + Sync {
     fn isolation(&self) -> Isolation;
-    fn version(&self) -> &str;
+    fn version(&self) -> String;
+    /// Of a VMM that a rollout can change.
+    fn release(&self) -> Option<Arc<Release>> {
+        None
+    }
     fn program(&self) -> Program;
     /// The most host memory that a guest of this size can rightly take.
     fn memory_limit_mib(&self, spec: &Spec) -> u64;

@@ -111,8 +111,8 @@ impl Driver for Qemu {
         Isolation::Emulated
     }
 
-    fn version(&self) -> &str {
-        &self.version
+    fn version(&self) -> String {
+        self.version.clone()
     }
 
     fn program(&self) -> Program {

@@ -1,0 +1,3 @@
+//! Obeys the scheduler's orders on which versions to run.
+
+pub mod host;
