@@ -6,17 +6,19 @@
 //!                                             steps in VMs      and then the name
 //! ```
 //!
-//! Nothing of an image runs on this machine, or is unpacked onto its disk.
+//! It also reads the kernels that rollouts install. Nothing of an image runs on this machine, or is unpacked onto its disk.
 
 mod build;
 mod context;
 pub mod dockerfile;
 mod oci;
+mod package;
 pub mod recipe;
 mod section;
 
 pub use build::{Builder, Failed, Options, Progress};
 pub use oci::{Image, Location};
+pub use package::LocalPackage;
 
 /// Makes a file with no name, on a disk that has room for a layer.
 pub type Scratch = fn() -> anyhow::Result<std::fs::File>;

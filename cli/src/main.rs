@@ -11,10 +11,12 @@ mod draft;
 mod egress;
 mod files;
 mod inventory;
+mod kernel;
 mod listing;
 mod node;
 mod options;
 mod report;
+mod rollout;
 mod run;
 mod sandbox;
 mod secret;
@@ -64,6 +66,12 @@ enum Cli {
     /// See and manage the fleet's schedulers and workers
     #[command(subcommand)]
     Node(node::Action),
+    /// Add, list and revoke kernels and releases of Firecracker
+    #[command(subcommand)]
+    Kernel(kernel::Action),
+    /// Change the guest kernel, the host kernel or Firecracker across the fleet
+    #[command(subcommand)]
+    Rollout(rollout::Action),
     /// Run a whole fleet on this machine, in the foreground
     Dev(dev::Args),
     /// Run a scheduler, or back one up
@@ -101,6 +109,8 @@ fn main() -> ExitCode {
         Ok(Cli::Audit(args)) => as_client(audit::run(args)),
         Ok(Cli::Inventory(listing)) => as_client(inventory::run(listing)),
         Ok(Cli::Node(action)) => as_client(node::run(action)),
+        Ok(Cli::Kernel(action)) => as_client(kernel::run(action)),
+        Ok(Cli::Rollout(action)) => as_client(rollout::run(action)),
         Ok(Cli::Dev(args)) => as_client(dev::run(args)),
         Ok(Cli::Scheduler(args)) => daemon::scheduler::run(args),
         Ok(Cli::Worker(args)) => daemon::worker::run(args),

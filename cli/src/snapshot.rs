@@ -42,6 +42,7 @@ struct SnapshotRow {
     spec: SpecRow,
     created: String,
     saved_bytes: u64,
+    kernel: String,
 }
 
 impl From<Snapshot> for SnapshotRow {
@@ -52,6 +53,7 @@ impl From<Snapshot> for SnapshotRow {
             spec: snapshot.spec.unwrap_or_default().into(),
             created: units::show_time(snapshot.created_unix_ms),
             saved_bytes: snapshot.new_bytes,
+            kernel: snapshot.kernel,
         }
     }
 }

@@ -41,6 +41,14 @@ pub fn duration(text: &str) -> Result<Duration> {
     parsed.with_context(|| format!("{text:?} is not a duration; write one like 30s or 1m30s"))
 }
 
+/// For a wait that may be left out.
+pub fn duration_or_zero(text: &str) -> Result<Duration> {
+    match humantime::parse_duration(text) {
+        Ok(Duration::ZERO) => Ok(Duration::ZERO),
+        _ => duration(text),
+    }
+}
+
 /// The start of a time that is given as `2h` ago, `2030-01-31` or `2030-01-31T09:00:00Z`.
 pub fn since(text: &str) -> Result<u64> {
     let text = text.trim();

@@ -26,6 +26,7 @@ mod input;
 mod pulse;
 mod results;
 mod retry;
+mod rollout;
 mod run;
 mod sandbox;
 mod secret;

@@ -65,8 +65,7 @@ impl<R: Read> Verifier<R> {
     pub fn finish(mut self) -> Result<()> {
         let mut buffer = vec![0; crate::section::BUFFER_BYTES];
         while self.read(&mut buffer).context("it can't be read to its end")? > 0 {}
-        let found =
-            String::from_iter(self.hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")));
+        let found = hex::encode(self.hash.finish());
         ensure!(
             self.expected.0.ends_with(&found),
             "it is damaged or has been altered: its digest should be {}, and is {found}",

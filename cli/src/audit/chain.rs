@@ -7,15 +7,13 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use mayfly_proto::public::AuditLink;
 
-use super::event::hex;
-
 /// How many blocks the log had at some moment, and the last one's digest. It vouches for them all.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Head(pub AuditLink);
 
 impl fmt::Display for Head {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}:{}", self.0.number, hex(&self.0.previous))
+        write!(out, "{}:{}", self.0.number, hex::encode(&self.0.previous))
     }
 }
 

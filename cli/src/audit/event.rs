@@ -21,11 +21,6 @@ impl Serialize for Event {
     }
 }
 
-pub fn hex(bytes: &[u8]) -> String {
-    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
-    bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]).map(digit).collect()
-}
-
 fn nonzero(number: impl Into<u64>) -> Option<u64> {
     Some(number.into()).filter(|&number| number > 0)
 }
@@ -50,6 +45,7 @@ impl Event {
         event.put("id", task.map_or_else(|| record.id.clone(), |task| task.id_in(&record.id)));
         event.put("worker", &*record.worker);
         event.put("kernel", &*record.kernel);
+        event.put("host_kernel", &*record.host_kernel);
         event.put("isolation", record.isolation().name());
         event.put("action", &*record.action);
         if matches!(record.kind(), Kind::Started | Kind::Policy) {
@@ -100,7 +96,7 @@ impl Event {
         self.put("name", serde_json::to_value(crate::batch::decode_id(&task.name)).ok());
         self.put("attempt", nonzero(task.attempt));
         self.put("argv", nonempty(&task.argv));
-        self.put("digest", hex(&task.digest));
+        self.put("digest", hex::encode(&task.digest));
         self.put("outcome", (kind == Kind::Ended).then(|| task.outcome().name()));
         self.put("exit_code", task.exit_code);
     }

@@ -5,6 +5,7 @@ mod event;
 mod export;
 mod output;
 mod summary;
+mod totals;
 mod verify;
 
 use std::path::{Path, PathBuf};
@@ -36,6 +37,9 @@ pub struct Args {
     /// Print every event, as one JSON object on each line
     #[arg(long, conflicts_with = "json")]
     jsonl: bool,
+    /// Count each tenant's attempts, with the first start and the last end
+    #[arg(long, conflicts_with = "jsonl")]
+    totals: bool,
     #[command(flatten)]
     filters: Filters,
 }
@@ -77,7 +81,7 @@ struct Filters {
     /// As `mayfly node list` names it
     #[arg(long, value_name = "NAME", value_parser = NonEmpty::new())]
     worker: Option<String>,
-    /// The guest's kernel, as `uname -r` prints it
+    /// The guest's kernel or the host's, as `uname -r` prints it
     #[arg(long, value_name = "VERSION", value_parser = NonEmpty::new())]
     kernel: Option<String>,
     /// Any of these kinds
@@ -112,7 +116,7 @@ impl Filters {
     }
 }
 
-pub async fn run(Args { action, file, json, jsonl, filters }: Args) -> Result<ExitCode> {
+pub async fn run(Args { action, file, json, jsonl, totals, filters }: Args) -> Result<ExitCode> {
     match action {
         Some(Action::Export { file }) => {
             let saved = export::save(&connect::client()?, &file).await;
@@ -122,7 +126,7 @@ pub async fn run(Args { action, file, json, jsonl, filters }: Args) -> Result<Ex
         Some(Action::Verify { file: Some(file), head }) => verify::file(&file, head)?,
         Some(Action::Verify { file: None, head }) => verify::fleet(head).await?,
         None => {
-            let (query, mut output) = (filters.query()?, Output::new(json, jsonl));
+            let (query, mut output) = (filters.query()?, Output::new(json, jsonl, totals));
             match file {
                 Some(file) => search_file(&file, &query, &mut output)?,
                 None => {

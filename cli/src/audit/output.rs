@@ -7,7 +7,9 @@ use anyhow::Result;
 use mayfly_proto::public::AuditRecord;
 
 use super::event::Event;
-use crate::{listing, terminal};
+use super::totals::Totals;
+use crate::listing::{self, Listing};
+use crate::terminal;
 
 const TABLE_ROWS: usize = 1000;
 const BUFFER_BYTES: usize = 64 << 10;
@@ -23,11 +25,13 @@ enum Form {
     Table(VecDeque<Event>),
     Array,
     Lines,
+    Totals(Totals, Listing),
 }
 
 impl Output {
-    pub fn new(json: bool, jsonl: bool) -> Self {
+    pub fn new(json: bool, jsonl: bool, totals: bool) -> Self {
         let form = match (json, jsonl) {
+            _ if totals => Form::Totals(Totals::default(), Listing { json }),
             (true, _) => Form::Array,
             (_, true) => Form::Lines,
             _ => Form::Table(VecDeque::new()),
@@ -36,6 +40,10 @@ impl Output {
     }
 
     pub fn add(&mut self, record: &AuditRecord) -> Result<()> {
+        if let Form::Totals(totals, _) = &mut self.form {
+            totals.add(record);
+            return Ok(());
+        }
         for event in Event::all_in(record) {
             match &mut self.form {
                 Form::Table(rows) => {
@@ -48,7 +56,7 @@ impl Output {
                     self.unwritten.extend(if self.events == 0 { b"[\n" } else { b",\n" });
                     serde_json::to_writer(&mut self.unwritten, &event)?;
                 }
-                Form::Lines => {
+                Form::Lines | Form::Totals(..) => {
                     serde_json::to_writer(&mut self.unwritten, &event)?;
                     self.unwritten.push(b'\n');
                 }
@@ -77,6 +85,7 @@ impl Output {
             }
             Form::Array => terminal::print_line(if events == 0 { "[]" } else { "\n]" }),
             Form::Lines => Ok(()),
+            Form::Totals(totals, listing) => totals.print(&listing),
         }
     }
 }

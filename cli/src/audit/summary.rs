@@ -10,8 +10,9 @@ const COLUMNS: [&str; 4] = ["time", "kind", "tenant", "id"];
 /// They speak for themselves.
 const UNNAMED: [&str; 6] = ["action", "denied", "target", "argv", "outcome", "detail"];
 /// Left to --json.
-const HIDDEN: [&str; 10] = [
+const HIDDEN: [&str; 11] = [
     "kernel",
+    "host_kernel",
     "isolation",
     "digest",
     "template",

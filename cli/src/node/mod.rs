@@ -153,6 +153,8 @@ struct NodeRow {
 struct WorkerRow {
     isolation: Option<&'static str>,
     kernel: String,
+    host_kernel: String,
+    upgradable: Vec<&'static str>,
     vmm_version: String,
     machine: String,
     templates: Vec<String>,
@@ -186,7 +188,9 @@ impl From<Node> for NodeRow {
         let pool = |Pool { spec, ready }| PoolRow { spec: spec.unwrap_or_default().into(), ready };
         let worker = worker.map(|worker| WorkerRow {
             isolation: worker.isolation().name(),
+            upgradable: worker.upgradable().map(crate::kernel::part_name).collect(),
             kernel: worker.kernel,
+            host_kernel: worker.host_kernel,
             vmm_version: worker.vmm_version,
             machine: worker.machine,
             templates: worker.templates,

@@ -70,7 +70,7 @@ impl Create {
             public_ports: self.public,
             snapshot: self.from.unwrap_or_default(),
         };
-        terminal::print_line(terminal::escape(&client.create_sandbox_with(request).await?.id))
+        announce(&client.create_sandbox_with(request).await?)
     }
 }
 
@@ -161,7 +161,20 @@ impl Fork {
             tags: self.tags.into_iter().collect(),
         };
         let copies = client.fork_sandbox(request).await?;
-        copies.iter().try_for_each(|copy| terminal::print_line(terminal::escape(&copy.id)))
+        copies.iter().try_for_each(announce)
+    }
+}
+
+fn announce(new: &Sandbox) -> Result<()> {
+    tell_of_reboot(new);
+    terminal::print_line(terminal::escape(&new.id))
+}
+
+pub fn tell_of_reboot(Sandbox { id, rebooted, kernel, .. }: &Sandbox) {
+    if !rebooted.is_empty() {
+        terminal::complain(format_args!(
+            "{id} has booted afresh on {kernel}, with its files and without its processes: {rebooted}"
+        ));
     }
 }
 

@@ -132,7 +132,10 @@ pub async fn run(action: Action) -> Result<ExitCode> {
         Action::Url(args) => args.run(client).await?,
         Action::Pause { id } => drop(client.pause_sandbox(&id).await?),
         Action::Resume { id, lifetime, reboot } => {
-            drop(client.resume_sandbox(&id, lifetime, reboot).await?)
+            let sandbox = client.resume_sandbox(&id, lifetime, reboot).await?;
+            if !reboot {
+                life::tell_of_reboot(&sandbox);
+            }
         }
         Action::Snapshot { id, idempotency_key } => {
             let snapshot = client.snapshot_sandbox(&id, idempotency_key.as_deref()).await?;

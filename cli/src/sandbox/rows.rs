@@ -46,6 +46,8 @@ pub struct SandboxRow {
     on_timeout: &'static str,
     public_ports: Vec<u32>,
     saved_bytes: u64,
+    kernel: String,
+    rebooted: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -85,6 +87,8 @@ impl From<Sandbox> for SandboxRow {
             on_timeout: if sandbox.pause_at_end { "pause" } else { "kill" },
             public_ports: sandbox.public_ports,
             saved_bytes: sandbox.saved_bytes,
+            kernel: sandbox.kernel,
+            rebooted: Some(sandbox.rebooted).filter(|reason| !reason.is_empty()),
         }
     }
 }
