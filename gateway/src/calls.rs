@@ -57,7 +57,8 @@ async fn is_silent(mut worker: WorkerClient<Channel>, attempt: Attempt) {
 }
 
 impl Gateway {
-    /// `None` if the sandbox is paused, or pauses meanwhile. The call may be repeated.
+    /// `None` if the sandbox is paused, or pauses meanwhile. The call waits out a move, and may be
+    /// repeated.
     pub async fn call_unless_paused<T, F: Future<Output = Result<Response<T>, Status>>>(
         &self,
         caller: &Caller,
@@ -69,6 +70,11 @@ impl Gateway {
             self.still_allowed(caller)?;
             let target = match self.stage(caller, id).await? {
                 Stage::Placed(target) => target,
+                Stage::Moving => {
+                    failing_since = None;
+                    watch.changed().await?;
+                    continue;
+                }
                 Stage::Paused => return Ok(None),
                 Stage::Finished(finished, _) => {
                     return Err(has_ended(id, finished.result.unwrap_or_default().exit.as_ref()));

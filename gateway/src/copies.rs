@@ -122,7 +122,8 @@ impl Gateway {
         source: Source,
     ) -> Result<(), Status> {
         single.machine = source.saved.iter().map(|saved| saved.machine.as_str()).collect();
-        self.scheduler.check_runnable(&caller.tenant, single.spec(), single.host()).await?;
+        let kernel = source.saved.as_ref().map_or("", |saved| &saved.kernel);
+        self.scheduler.check_resumable(&single, kernel).await?;
         let (id, siblings) = (ids[0].clone(), ids[1..].to_vec());
         let (single, source) = (Some(single), Some(source));
         let submit = Submit { id, single, source, siblings, checked_through: 0 };
@@ -185,8 +186,14 @@ impl Gateway {
             machine,
             ..Single::default()
         };
-        self.scheduler.check_runnable(&caller.tenant, copy.spec(), copy.host()).await?;
-        self.scheduler.state().check_room_for(&copy, FORKS.resolve(request.count)?, unix_ms())?;
+        let kernel = self.live_sandbox(caller, &request.id).await?.kernel;
+        let host = self.scheduler.check_resumable(&copy, &kernel).await?;
+        self.scheduler.state().check_room_for(
+            &copy,
+            host,
+            FORKS.resolve(request.count)?,
+            unix_ms(),
+        )?;
         Ok(copy)
     }
 }

@@ -11,11 +11,13 @@ mod egress;
 mod listener;
 mod ports;
 mod quarantine;
+mod rollouts;
 mod run;
 mod sandboxes;
 mod service;
 mod singles;
 mod templates;
+mod versions;
 mod workers;
 
 use std::sync::Arc;

@@ -6,7 +6,7 @@
 //!    └──────────┘ tried again only if nothing of the first try was seen
 //! ```
 //!
-//! When a sandbox pauses, its callers wait, and go on wherever it resumes.
+//! When a sandbox pauses or moves, its callers wait, and go on wherever it resumes.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -182,7 +182,8 @@ impl Conversation {
                     (target, None)
                 }
                 Stage::Paused if self.new_command.is_some() => return Err(is_paused(&id)),
-                Stage::Waiting | Stage::Paused | Stage::Placed(_) => {
+                Stage::Waiting | Stage::Moving | Stage::Paused | Stage::Placed(_) => {
+                    unreachable_since = None;
                     self.watch.changed().await?;
                     continue;
                 }

@@ -125,18 +125,24 @@ impl Gateway {
     }
 
     pub async fn pause_sandbox(&self, caller: &Caller, id: &str) -> Result<Sandbox, Status> {
-        let single = self.record_of(caller, id).await?;
+        let mut single = self.record_of(caller, id).await?;
         if !single.paused {
             self.note(caller, "pause", &caller.tenant, id).await?;
         }
-        if single.is_resuming {
-            let stop = Stop { id: id.into(), reason: "it was paused again".into() };
-            self.scheduler.propose(&caller.key, Op::GiveUpResuming(stop)).await?;
+        loop {
+            if single.is_resuming {
+                let stop = Stop { id: id.into(), reason: "it was paused again".into() };
+                self.scheduler.propose(&caller.key, Op::GiveUpResuming(stop)).await?;
+            }
+            if let Some((_, target)) = self.save(caller, id, true).await? {
+                self.await_leaving(caller, &target, &mut self.scheduler.watch(id)).await?;
+            }
+            // The save may have been the one that began a move.
+            single = self.record_of(caller, id).await?;
+            if !single.is_moved {
+                return self.live_sandbox(caller, id).await;
+            }
         }
-        if let Some((_, target)) = self.save(caller, id, true).await? {
-            self.await_leaving(caller, &target, &mut self.scheduler.watch(id)).await?;
-        }
-        self.live_sandbox(caller, id).await
     }
 
     pub async fn resume_sandbox(
@@ -152,8 +158,8 @@ impl Gateway {
         let mut single = self.record_of(caller, &id).await?;
         if single.paused {
             single.reboots = request.reboot;
-            let runnable =
-                self.scheduler.check_runnable(&caller.tenant, single.spec(), single.host()).await;
+            let kernel = self.scheduler.state().records.saved_kernel(&single).to_owned();
+            let runnable = self.scheduler.check_resumable(&single, &kernel).await;
             runnable.map_err(|refusal| stays_paused(refusal.code(), refusal.message()))?;
             self.scheduler.propose(&caller.key, Op::Resume(request)).await?;
         }

@@ -6,7 +6,9 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use mayfly_proto::public::mayfly_server::Mayfly;
 use mayfly_proto::public::*;
-use mayfly_proto::types::{BlobPiece, CommandList, CommandRef, Empty, Event, Metrics, TunnelFrame};
+use mayfly_proto::types::{
+    BlobPiece, CommandList, CommandRef, Empty, Event, Metrics, Package, Revocation, TunnelFrame,
+};
 use mayfly_scheduler::format::command::Op;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -324,6 +326,41 @@ impl Mayfly for Gateway {
         Ok(Response::new(JoinToken {
             token: self.create_join_token(&caller, request.into_inner()).await?,
         }))
+    }
+
+    async fn add_package(&self, request: Request<Package>) -> Answer<Empty> {
+        let caller = self.reader(request.metadata(), Scope::Admin).await?;
+        self.add_package(&caller, request.into_inner()).await.map(done)
+    }
+
+    async fn remove_package(&self, request: Request<VersionRequest>) -> Answer<Empty> {
+        let caller = self.writer(request.metadata(), Scope::Admin).await?;
+        self.remove_package(&caller, request.into_inner().version).await.map(done)
+    }
+
+    async fn list_versions(&self, request: Request<Empty>) -> Answer<VersionList> {
+        self.reader(request.metadata(), Scope::Admin).await?;
+        Ok(Response::new(VersionList { versions: self.scheduler.state().version_views() }))
+    }
+
+    async fn revoke(&self, request: Request<RevokeRequest>) -> Answer<Revocation> {
+        let caller = self.writer(request.metadata(), Scope::Admin).await?;
+        self.revoke(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn start_rollout(&self, request: Request<StartRolloutRequest>) -> Answer<Rollout> {
+        let caller = self.reader(request.metadata(), Scope::Admin).await?;
+        self.start_rollout(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_rollout(&self, request: Request<RolloutRequest>) -> Answer<Rollout> {
+        self.reader(request.metadata(), Scope::Admin).await?;
+        self.rollout(&request.get_ref().id).map(Response::new)
+    }
+
+    async fn steer_rollout(&self, request: Request<SteerRolloutRequest>) -> Answer<Rollout> {
+        let caller = self.reader(request.metadata(), Scope::Admin).await?;
+        self.steer_rollout(&caller, request.into_inner()).await.map(Response::new)
     }
 
     async fn backup(&self, request: Request<Empty>) -> Answer<Pieces> {

@@ -19,6 +19,8 @@ use crate::{Gateway, fingerprint};
 pub enum Stage {
     /// Or resuming: until that is ready it may be undone, so no caller may reach it.
     Waiting,
+    /// It is on its way to another worker, and its callers wait for that.
+    Moving,
     Paused,
     Placed(Target),
     Interrupted(Attempt),
@@ -77,6 +79,7 @@ impl Gateway {
             let latest = single.latest.clone().unwrap_or_default();
             match state.records.workers.get(&latest.worker) {
                 _ if single.paused => Stage::Paused,
+                _ if single.is_moving() => Stage::Moving,
                 _ if single.is_resuming => Stage::Waiting,
                 _ if single.interrupted.is_some() => {
                     Stage::Interrupted(Attempt { sandbox_id: id.into(), number: latest.number })
@@ -154,7 +157,10 @@ impl Gateway {
         if command_id.parse::<CommandId>()? == CommandId::main() {
             return self.stop(caller, &sandbox_id, "cancelled by the caller").await;
         }
-        if !matches!(self.stage(caller, &sandbox_id).await?, Stage::Placed(_) | Stage::Paused) {
+        if !matches!(
+            self.stage(caller, &sandbox_id).await?,
+            Stage::Placed(_) | Stage::Moving | Stage::Paused
+        ) {
             return Ok(());
         }
         let cancel = |mut worker: WorkerClient<_>, attempt| {

@@ -20,7 +20,7 @@ pub use store::backup;
 #[allow(clippy::large_enum_variant)]
 pub mod format {
     /// Raise it, and add a migration, for any change that an older release would misread.
-    pub const VERSION: u32 = 2;
+    pub const VERSION: u32 = 3;
 
     include!(concat!(env!("OUT_DIR"), "/mayfly.format.v1.rs"));
 }

@@ -6,7 +6,7 @@ use std::collections::{BinaryHeap, HashMap};
 
 use mayfly_proto::types::{Pool, Resources, Spec, WorkerInfo};
 
-use crate::state::{Host, State, suits};
+use crate::state::{Host, State};
 
 /// A worker that can be given work now.
 pub struct Offer<'a> {
@@ -100,12 +100,12 @@ impl<'a> Market<'a> {
         favourite: &str,
         is_ready: impl FnOnce() -> bool,
     ) -> Option<u32> {
-        let offers = &mut self.offers;
+        let (offers, records) = (&mut self.offers, &self.state.records);
         if !favourite.is_empty()
             && let Some(&number) = self.state.index.worker_numbers.get(favourite)
             && let Some(offer) = offers.iter_mut().find(|offer| offer.number == number)
             && spec.resources().fits_in(offer.room)
-            && suits(offer.info, spec, host, may_emulate)
+            && records.may_start(offer.info, spec, host, may_emulate)
         {
             offer.room -= spec.resources();
             return Some(number);
@@ -113,7 +113,7 @@ impl<'a> Market<'a> {
         let shortlist = self.shortlists.entry((need, may_emulate)).or_insert_with(|| {
             let scores = offers.iter_mut().enumerate().filter_map(|(place, offer)| {
                 let worth_a_look = spec.resources().fits_in(offer.room)
-                    && suits(offer.info, spec, host, may_emulate);
+                    && records.may_start(offer.info, spec, host, may_emulate);
                 worth_a_look.then(|| offer.score(spec, place))?
             });
             Shortlist { ranked: scores.collect(), current: None }
@@ -140,7 +140,7 @@ impl<'a> Market<'a> {
         let will_fit = |offer: &&mut Offer| {
             let lasting = self.state.index.loads[offer.number as usize].used_by_sandboxes;
             spec.resources().fits_in(offer.capacity().less(lasting))
-                && suits(offer.info, spec, host, may_emulate)
+                && self.state.records.may_start(offer.info, spec, host, may_emulate)
         };
         let shortfall =
             |offer: &&mut Offer| fullness(spec.resources().less(offer.room), spec.resources());

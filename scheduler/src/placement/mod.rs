@@ -1,8 +1,8 @@
 //! Which waiting job goes to which worker. Only the leader runs this, and its choices are logged,
 //! so a new release may choose differently without parting from the old.
 //!
-//! Each free slot goes to the tenant with the smallest share for its weight. Within a tenant,
-//! priority decides, then singles go before batches, then age.
+//! Sandboxes that are moving go first. Each other free slot goes to the tenant with the smallest share
+//! for its weight. Within a tenant, priority decides, then singles go before batches, then age.
 //!
 //! A tenant's first job that fits nowhere reserves one worker, or smaller ones would keep it out for
 //! ever. That counts towards the tenant's share, so it holds up no tenant that has less.
@@ -20,7 +20,7 @@ pub use self::market::Offer;
 use self::market::{Market, Need, fullness};
 use crate::format::command::Op;
 use crate::format::{Batch, Placement, Single, Stop, Submit, Tenant};
-use crate::state::{Account, JobId, State};
+use crate::state::{Account, Host, JobId, State};
 
 /// Bounds how long one entry takes to apply, and so how long a new request can wait behind it.
 const MAX_PLACEMENTS: usize = 4096;
@@ -55,11 +55,17 @@ struct Waiting<'a> {
 }
 
 impl<'a> Waiting<'a> {
-    fn single(id: &str, single: &'a Single, order: u64, favourite: &'a str) -> Self {
+    fn single(
+        id: &str,
+        single: &'a Single,
+        host: Host<'a>,
+        order: u64,
+        favourite: &'a str,
+    ) -> Self {
         Self {
             rank: (Reverse(single.priority), false, order),
             id: JobId::Single(id.into()),
-            need: Need { spec: single.spec(), host: single.host() },
+            need: Need { spec: single.spec(), host },
             favourite,
         }
     }
@@ -109,7 +115,7 @@ pub fn plan(
     });
     let mut bids: BinaryHeap<_> = first_bids.collect();
 
-    let mut plan = Plan::default();
+    let mut plan = Plan { placements: place_moves(state, &mut market, unix_ms), ..Plan::default() };
     while let Some(Reverse((_, mut turn, place))) =
         bids.pop().filter(|_| plan.placements.len() < MAX_PLACEMENTS)
     {
@@ -169,6 +175,27 @@ pub fn plan(
     plan
 }
 
+/// They hold their part of the quota, and their tenants' grants were checked when they started.
+fn place_moves<'a>(state: &'a State, market: &mut Market<'a>, unix_ms: u64) -> Vec<Placement> {
+    let (mut placements, mut missed) = (Vec::new(), Vec::new());
+    for (id, single) in state.waiting_moves().take(MAX_PLACEMENTS) {
+        let (host, _) = state.plan_start(single, state.records.saved_kernel(single), unix_ms);
+        let may_emulate = state.records.tenants[&single.tenant].may(Privilege::Emulated, unix_ms);
+        let need = Need { spec: single.spec(), host };
+        if missed.len() >= MAX_MISSES || missed.contains(&(need, may_emulate)) {
+            continue;
+        }
+        match market.take(need, may_emulate, &single.saved_on, || true) {
+            Some(worker) => {
+                placements.push(Placement { worker, single: id.clone(), ..Placement::default() })
+            }
+            None => missed.push((need, may_emulate)),
+        }
+    }
+    missed.into_iter().for_each(|(need, may_emulate)| market.reserve_for(need, may_emulate));
+    placements
+}
+
 impl<'a> Bidder<'a> {
     fn new(
         state: &'a State,
@@ -179,9 +206,11 @@ impl<'a> Bidder<'a> {
     ) -> Option<Self> {
         let mut lanes: Vec<Box<dyn Iterator<Item = Waiting>>> = Vec::new();
         for lane in account.lanes.values() {
-            lanes.push(Box::new(lane.iter().map(|(&(_, order), id)| {
+            lanes.push(Box::new(lane.iter().map(move |(&(_, order), id)| {
                 let single = &state.records.singles[id];
-                Waiting::single(id, single, order, &single.saved_on)
+                let (host, _) =
+                    state.plan_start(single, state.records.saved_kernel(single), unix_ms);
+                Waiting::single(id, single, host, order, &single.saved_on)
             })));
         }
         for (submit, order) in fresh.iter().zip(state.records.counter + 1..) {
@@ -190,7 +219,10 @@ impl<'a> Bidder<'a> {
                 submit.single.as_ref().filter(|single| single.tenant == name && is_new)
             {
                 let favourite = submit.source.as_ref().map_or("", |source| &source.worker);
-                let waiting = Waiting::single(&submit.id, single, order, favourite);
+                let saved = submit.source.as_ref().and_then(|source| source.saved.as_ref());
+                let (host, _) =
+                    state.plan_start(single, saved.map_or("", |one| &one.kernel), unix_ms);
+                let waiting = Waiting::single(&submit.id, single, host, order, favourite);
                 lanes.push(Box::new(std::iter::once(waiting)));
             }
         }

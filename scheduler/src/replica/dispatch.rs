@@ -12,7 +12,7 @@ use super::Io;
 use super::leader::{DECISION_PATIENCE, Leader};
 use super::post::Session;
 use crate::format::command::Op;
-use crate::format::{Batch, Hear};
+use crate::format::{Batch, Hear, Single};
 use crate::frame;
 use crate::state::{JobId, Order, State};
 
@@ -93,6 +93,10 @@ impl Leader {
                     self.stop(worker, &id, state);
                     urgent.insert(worker);
                 }
+                Order::Software => {
+                    self.brief(worker, state);
+                    urgent.insert(worker);
+                }
                 Order::Police(id) => {
                     self.police(worker, &id, state);
                     urgent.insert(worker);
@@ -143,7 +147,8 @@ impl Leader {
                     tenant: job.tenant.into(),
                     template: state.records.template(&job.spec.template_digest).cloned(),
                     saved: job.saved.cloned(),
-                    reboots: job.single.is_some_and(|single| single.reboots),
+                    reboots: job.single.is_some_and(Single::boots_disk),
+                    kernel: state.records.kernel_of(&job).into(),
                     is_copy: job.single.is_some_and(|single| single.is_copy),
                 };
                 session.unsent.assign.push(assignment);
@@ -182,6 +187,29 @@ impl Leader {
         }
     }
 
+    /// Says what the worker is to run, and has its sandboxes leave if it is out of service.
+    fn brief(&mut self, number: u32, state: &State) {
+        let worker = state.records.workers.get(&number);
+        let Some((worker, session)) = worker.zip(self.session(number)) else { return };
+        session.unsent.software = Some(state.software_of(worker));
+        if worker.upgrading {
+            let sandboxes = state.index.loads[number as usize].jobs.iter().filter_map(|id| {
+                let job = state.records.placed(id).filter(|job| job.is_sandbox)?;
+                Some(state.records.attempt(id, job.latest))
+            });
+            session.unsent.vacate = sandboxes.collect();
+        }
+    }
+
+    pub(super) fn send_software(&mut self, state: &State) {
+        for (&number, worker) in &state.records.workers {
+            if let Some(session) = self.session(number) {
+                session.unsent.software = Some(state.software_of(worker));
+                self.posts[number as usize].flush();
+            }
+        }
+    }
+
     /// Most workers never need the list, which is as long as the fleet.
     fn add_hosts(&mut self, worker: u32, state: &State) {
         let session = self.posts[worker as usize].session.as_mut();
@@ -210,6 +238,7 @@ impl Leader {
             }
         }
         open.unsent.roster = Some(state.roster());
+        self.brief(worker, state);
         let mut unaccounted = Vec::new();
         for id in state.index.loads.get(worker as usize).iter().flat_map(|load| &load.jobs) {
             if held.contains(id) {

@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, VecDeque};
 
 use mayfly_proto::fleet::{Attempt, Hosts, Orders, Pools, Report};
 use mayfly_proto::tls::Caller;
-use mayfly_proto::types::Outcome;
+use mayfly_proto::types::{Empty, Outcome};
 use prost::Message;
 use tokio::sync::mpsc;
 use tonic::Status;
 
 use super::dispatch::Runs;
+use super::pace::Pace;
 use super::post::{Post, Session};
 use super::{Clock, Io, MAX_INBOX, TICK_US, Tuning};
 use crate::format::command::Op;
-use crate::format::{self, Command, Decide, Entry, Greet, Hear, Sweep, Time};
+use crate::format::{self, Command, Decide, Entry, Greet, Hear, Refresh, Sweep, Time};
 use crate::placement::{self, Offer, Turns};
 use crate::state::State;
 
@@ -46,6 +47,9 @@ pub struct Leader {
     pub(super) hosts: Option<Hosts>,
     /// Something has changed that may let a waiting job start.
     pub(super) replan: bool,
+    /// Deadlines are looked at now and then, and a tick does not know the time.
+    minds_deadlines: bool,
+    pace: Pace,
     turns: Turns,
 }
 
@@ -58,7 +62,8 @@ impl Leader {
             let number = single.latest.as_ref().map_or(0, |latest| latest.number);
             (DECISION_PATIENCE, Attempt { sandbox_id: id.clone(), number })
         });
-        let upgrade = (!state.is_upgraded()).then_some(Op::Upgrade(format::VERSION));
+        let is_old = state.records.format < format::VERSION;
+        let upgrade = is_old.then_some(Op::Upgrade(format::VERSION));
         Self {
             tuning: tuning.clone(),
             uptime_offset_us: state.time().uptime_us.wrapping_sub(clock.monotonic_us),
@@ -75,6 +80,8 @@ impl Leader {
             runs: Runs::default(),
             hosts: None,
             replan: true,
+            minds_deadlines: false,
+            pace: Pace::default(),
             turns: Turns::default(),
         }
     }
@@ -107,7 +114,7 @@ impl Leader {
         state: &State,
         worker: u32,
         session: u64,
-        Report { pools, mut ready, mut ended, mut declined, .. }: Report,
+        Report { pools, mut ready, mut ended, mut declined, info, mut upgraded, .. }: Report,
     ) {
         let Some(post) = self.posts.get_mut(worker as usize) else { return };
         // The worker repeats it all in its next session.
@@ -145,6 +152,14 @@ impl Leader {
                 reconciled: false,
             }));
         }
+        if info.is_none() && upgraded.is_empty() {
+            return;
+        }
+        let Some(known) = state.records.workers.get(&worker) else { return };
+        upgraded.retain(|answer| known.wanted.iter().any(|wanted| wanted.serial == answer.serial));
+        if info.is_some() || !upgraded.is_empty() {
+            self.ops.push_back(Op::Refresh(Refresh { worker: known.name.clone(), info, upgraded }));
+        }
     }
 
     pub fn disconnect(&mut self, worker: u32, session: u64) {
@@ -169,7 +184,7 @@ impl Leader {
             return;
         }
         // Rests end, grants expire and damaged files are repaired with no other sign.
-        self.replan = true;
+        (self.replan, self.minds_deadlines) = (true, true);
         self.runs.evict_unused();
         for (post, number) in self.posts.iter_mut().zip(0..) {
             post.flush();
@@ -192,12 +207,19 @@ impl Leader {
         io: &impl Io,
         clock: Clock,
     ) -> Option<Entry> {
+        if std::mem::take(&mut self.minds_deadlines) && state.has_missed_deadlines(clock.unix_ms) {
+            self.ops.push_back(Op::MeetDeadlines(Empty {}));
+        }
         let mut commands = Vec::new();
         // Each source has its own budget, so that neither starves the other.
         fill(&mut commands, || {
             self.ops.pop_front().map(|op| Command { op: Some(op), ..Command::default() })
         });
         fill(&mut commands, || inbox.pop_front());
+        let uptime_us = clock.monotonic_us.wrapping_add(self.uptime_offset_us);
+        if let Some(advance) = self.pace.look(state, &self.posts, self.ticks, uptime_us) {
+            commands.push(Command { op: Some(Op::Advance(advance)), ..Command::default() });
+        }
 
         let submits = commands.iter().filter_map(|command| match &command.op {
             Some(Op::Submit(submit)) => Some(submit),
@@ -205,7 +227,8 @@ impl Leader {
         });
         let fresh: Vec<_> = submits.collect();
         let any_wait = std::mem::take(&mut self.replan)
-            && state.index.accounts.values().any(|account| account.queued > 0);
+            && (!state.index.moves.is_empty()
+                || state.index.accounts.values().any(|account| account.queued > 0));
         let mut placements = Vec::new();
         if any_wait || !fresh.is_empty() {
             let offers = offers(&mut self.posts, state, self.ticks);
@@ -220,7 +243,6 @@ impl Leader {
                     .map(|op| Command { op: Some(op), ..Command::default() }),
             );
         }
-        let uptime_us = clock.monotonic_us.wrapping_add(self.uptime_offset_us);
         let is_needed =
             !(commands.is_empty() && placements.is_empty() && state.index.cancelling.is_empty());
         is_needed.then_some(Entry {

@@ -139,7 +139,14 @@ impl Control for Scheduler {
     ) -> Result<Response<Self::ReadInputStream>, Status> {
         let caller = Caller::of(&request, Role::Worker)?;
         let BlobOf { attempt, digest } = request.into_inner();
-        let attempt = attempt.unwrap_or_default();
+        let Some(attempt) = attempt else {
+            let owner = self.check(|state| {
+                state
+                    .owner_of_wanted_blob(state.worker_number(&caller)?, &digest)
+                    .map(str::to_owned)
+            });
+            return self.get_blob(&owner.await?, &digest).await.map(Response::new);
+        };
         let tenant = self.tenant_of(&caller, &attempt).await?;
         if !self.state().reads_blob(&attempt, &digest) {
             return Err(no_such_blob(&digest));

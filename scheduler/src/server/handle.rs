@@ -73,8 +73,8 @@ impl Scheduler {
     /// Returns once a quorum has synced the command and this replica has applied it. `key` is the
     /// id of the API key that it is made with, if any.
     pub async fn propose(&self, key: &str, op: Op) -> Reply {
-        if op.needs_upgrade() {
-            self.check(State::require_upgraded).await?;
+        if let format @ 2.. = op.format() {
+            self.check(|state| state.require_format(format)).await?;
         }
         let is_bulk = match &op {
             Op::Testify(testimony) => testimony.encoded_len() > SMALL_TESTIMONY_BYTES,
@@ -133,7 +133,7 @@ impl Scheduler {
     ) -> Result<(), Status> {
         let runnable = self.check(|state| {
             if spec.egress.is_some() {
-                state.require_upgraded()?;
+                state.require_format(2)?;
             }
             state.check_runnable(tenant, spec, host, unix_ms())
         });
@@ -143,6 +143,16 @@ impl Scheduler {
             Some(egress) => Box::pin(self.require_keys(tenant, &egress.secrets)).await,
             None => Ok(()),
         }
+    }
+
+    /// The same for a saved VM, whose memory holds `kernel`. Returns what it would ask of a worker.
+    pub async fn check_resumable<'a>(
+        &self,
+        single: &'a Single,
+        kernel: &str,
+    ) -> Result<Host<'a>, Status> {
+        let (host, _) = self.state().plan_start(single, kernel, unix_ms());
+        self.check_runnable(&single.tenant, single.spec(), host).await.map(|()| host)
     }
 
     /// The same key always gives the same id, which is what makes a create idempotent.

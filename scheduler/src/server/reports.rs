@@ -1,11 +1,12 @@
 //! Bounds on what workers say, some of which is kept in the state or copied into every result.
 
-use mayfly_proto::fleet::{Ended, Report, Testimony};
+use mayfly_proto::fleet::{Ended, Report, Testimony, Upgraded};
 use mayfly_proto::id::SandboxId;
 use mayfly_proto::limits::{
-    Invalid, MAX_INLINE_BYTES, MAX_LISTED, MAX_MANIFEST_BYTES, MAX_NAME_BYTES, require,
+    Invalid, MAX_INLINE_BYTES, MAX_LISTED, MAX_MANIFEST_BYTES, MAX_NAME_BYTES, MAX_REASON_BYTES,
+    require,
 };
-use mayfly_proto::types::Saved;
+use mayfly_proto::types::{Part, Saved};
 use prost::Message;
 
 const MAX_DESCRIPTION_BYTES: usize = 256 << 10;
@@ -17,21 +18,27 @@ const MAX_SIGHTING_BYTES: usize = 4 << 10;
 
 pub fn bounded(mut report: Report) -> Result<Report, Invalid> {
     report.ended.iter_mut().for_each(clip);
+    report.upgraded.truncate(MAX_LISTED);
+    for Upgraded { failure, .. } in &mut report.upgraded {
+        failure.truncate(failure.floor_char_boundary(MAX_REASON_BYTES));
+    }
     let is_small = |message: usize| message <= MAX_DESCRIPTION_BYTES;
-    let hello_fits = report.hello.as_ref().is_none_or(|hello| {
-        hello.incarnation.len() <= MAX_NAME_BYTES
-            && hello.info.iter().all(|info| {
-                info.kernel.len() <= MAX_NAME_BYTES
-                    && info.address.len() <= MAX_TEXT_BYTES
-                    && is_small(info.encoded_len())
-            })
+    let hello_fits = report.hello.iter().all(|hello| hello.incarnation.len() <= MAX_NAME_BYTES);
+    let mut infos = report.hello.iter().flat_map(|hello| &hello.info).chain(&report.info);
+    let info_fits = infos.all(|info| {
+        info.kernel.len().max(info.host_kernel.len()) <= MAX_NAME_BYTES
+            && info.version_of(Part::Firecracker).len() <= MAX_NAME_BYTES
+            && info.address.len() <= MAX_TEXT_BYTES
+            && is_small(info.encoded_len())
     });
     let pools_fit = report.pools.iter().all(|pools| is_small(pools.encoded_len()));
     let results_fit = report.ended.iter().all(|ended| {
         ended.encoded_len() - ended.paused.as_ref().map_or(0, Message::encoded_len)
             <= MAX_RESULT_BYTES
     });
-    require(hello_fits && pools_fit && results_fit, || "the report is too large".into())?;
+    require(hello_fits && info_fits && pools_fit && results_fit, || {
+        "the report is too large".into()
+    })?;
     Ok(report)
 }
 
@@ -70,7 +77,7 @@ pub fn check_testimony(
 
 #[cfg(test)]
 mod tests {
-    use mayfly_proto::types::{Alert, Denial, Exit};
+    use mayfly_proto::types::{Alert, Denial, Exit, WorkerInfo};
 
     use super::*;
 
@@ -87,5 +94,14 @@ mod tests {
         let exit = bounded(report).unwrap().ended.remove(0).exit.unwrap();
         assert_eq!((exit.denied.len(), exit.alerts.len()), (MAX_LISTED, MAX_LISTED));
         assert!(exit.encoded_len() < 2 * MAX_INLINE_BYTES);
+    }
+
+    #[test]
+    fn news_of_an_upgrade_is_bounded_like_a_greeting() {
+        let upgraded = vec![Upgraded { serial: 1, failure: "é".repeat(5000) }; 100];
+        let kept = bounded(Report { upgraded, ..Report::default() }).unwrap().upgraded;
+        assert_eq!((kept.len(), kept[0].failure.len()), (MAX_LISTED, MAX_REASON_BYTES));
+        let info = Some(WorkerInfo { host_kernel: "6".repeat(200), ..WorkerInfo::default() });
+        assert!(bounded(Report { info, ..Report::default() }).is_err());
     }
 }

@@ -18,7 +18,6 @@ use tonic::Status;
 use super::Scheduler;
 use crate::format::command::Op;
 use crate::format::{SealedSecret, SetSecret};
-use crate::state::State;
 use crate::store::SealingKey;
 
 const PEER_PATIENCE: Duration = Duration::from_secs(2);
@@ -140,7 +139,7 @@ impl Scheduler {
         secret: &Secret,
         value: &[u8],
     ) -> Result<(), Status> {
-        self.check(State::require_upgraded).await?;
+        self.check(|state| state.require_format(2)).await?;
         let sealed = Some(self.key_for_sealing().await?.seal(&tenant, secret, value));
         self.propose(key, Op::SetSecret(SetSecret { tenant, sealed })).await.map(drop)
     }

@@ -30,8 +30,8 @@ const TASK_TAG: u8 = (10 << 3) | 2;
 pub(super) struct Draft {
     /// Each with more of its fields, already encoded.
     lines: Vec<(AuditRecord, Bytes)>,
-    /// The kind, batch, shape and worker of the last record, if more tasks may join it.
-    open: Option<(Kind, u64, u32, u32)>,
+    /// The last record's kind, batch, shape, worker and `Try.kernel`, if more tasks may join it.
+    open: Option<(Kind, u64, u32, u32, String)>,
 }
 
 /// A segment as it is now, and the links that it must start and end with.
@@ -114,6 +114,7 @@ impl State {
             kind: kind.into(),
             worker: worker.map(|worker| worker.name.clone()).unwrap_or_default(),
             kernel: info.map(|info| info.kernel.clone()).unwrap_or_default(),
+            host_kernel: info.map(|info| info.host_kernel.clone()).unwrap_or_default(),
             isolation: info.map_or(0, |info| info.isolation),
             ..AuditRecord::default()
         }
@@ -125,9 +126,12 @@ impl State {
             Kind::Started | Kind::Policy => Some(job.spec.clone()),
             _ => only_agent(job.spec),
         };
-        let record = self.record_on(kind, job.latest.worker);
-        let kernel = job.kernel().cloned().unwrap_or(record.kernel);
-        AuditRecord { tenant: job.tenant.into(), key: job.key.into(), spec, kernel, ..record }
+        let mut record = self.record_on(kind, job.latest.worker);
+        // Or the kill of a sandbox that paused long ago would pass for the last use of its kernel.
+        if job.latest.worker != 0 || !self.has_rollouts() {
+            self.records.kernel_of(job).clone_into(&mut record.kernel);
+        }
+        AuditRecord { tenant: job.tenant.into(), key: job.key.into(), spec, ..record }
     }
 
     /// The record that the task is then in, which it shares with those like it just before.
@@ -143,7 +147,7 @@ impl State {
             JobId::Single(_) => None,
             JobId::Batched(number, index) => {
                 task.index = Some(index);
-                Some((kind, number, job.shape, job.latest.worker))
+                Some((kind, number, job.shape, job.latest.worker, job.latest.kernel.clone()))
             }
         };
         let joins = group.is_some()
@@ -172,7 +176,8 @@ impl State {
             task = AuditTask::running(command, single.inputs.as_ref());
         }
         task.attempt = job.latest.number;
-        self.audit_task(Kind::Started, (id, job), "", task, &mut effects.audit);
+        let rebooted = job.single.map_or("", |single| &single.rebooted);
+        self.audit_task(Kind::Started, (id, job), rebooted, task, &mut effects.audit);
     }
 
     /// For a job that is on no worker, the attempt is zero.

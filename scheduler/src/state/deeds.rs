@@ -3,8 +3,8 @@
 use mayfly_proto::id::key_id;
 use mayfly_proto::public::audit_record::Kind as RecordKind;
 use mayfly_proto::public::change::Change as Kind;
-use mayfly_proto::public::{AuditRecord, Change, UpdateSandboxRequest};
-use mayfly_proto::types::Spec;
+use mayfly_proto::public::{AuditRecord, Change, RevokeRequest, UpdateSandboxRequest};
+use mayfly_proto::types::{Package, Revocation, Spec};
 
 use super::State;
 use super::audit::WithTask;
@@ -18,6 +18,11 @@ pub(super) fn deed(action: &str, tenant: &str, detail: &str) -> AuditRecord {
         detail: detail.into(),
         ..AuditRecord::default()
     }
+}
+
+/// A search for a kernel finds it.
+fn on_version(action: &str, version: &str, detail: &str) -> AuditRecord {
+    AuditRecord { kernel: version.into(), ..deed(action, "", detail) }
 }
 
 /// Tags may hold anything, so they are only counted.
@@ -81,6 +86,21 @@ impl State {
                 deed("snapshot", &take.tenant, &take.id).with_task(&take.source.as_ref()?.id, 0)
             }
             Op::DeleteSnapshot(one) => deed("delete-snapshot", &one.tenant, &one.name),
+            Op::AddPackage(stored) => {
+                let Package { version, sha256, .. } = stored.package.as_ref()?;
+                on_version("add-package", version, &format!("{version}, with SHA-256 {sha256}"))
+            }
+            Op::RemovePackage(version) => on_version("remove-package", version, version),
+            Op::Revoke(RevokeRequest { revocation, deadline_ms }) => {
+                let revocation @ Revocation { version, reason, .. } = revocation.as_ref()?;
+                let parts = String::from_iter(
+                    revocation.parts().map(|part| format!(", as {}", part.name())),
+                );
+                let detail = format!("{version}{parts}, within {deadline_ms} ms: {reason}");
+                on_version("revoke", version, &detail)
+            }
+            Op::StartRollout(start) => Self::start_deed(start),
+            Op::SteerRollout(steer) => Self::steer_deed(steer),
             Op::Upgrade(format) => deed("upgrade", "", &format!("format {format}")),
             _ => return None,
         };

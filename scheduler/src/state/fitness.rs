@@ -5,7 +5,7 @@ use mayfly_proto::public::Privilege;
 use mayfly_proto::types::{Command, Isolation, Profile, Resources, Spec, WorkerInfo};
 use tonic::Status;
 
-use super::State;
+use super::{State, revocations};
 use crate::format::command::Op;
 use crate::format::{Batch, Records, Single, Stop, Tenant};
 
@@ -39,7 +39,7 @@ impl Single {
     pub fn host(&self) -> Host<'_> {
         match &self.command {
             Some(command) => Host::for_command(command),
-            None if self.reboots => Host::Current,
+            None if self.boots_disk() => Host::Current,
             None if !self.machine.is_empty() => Host::Like(&self.machine),
             None if self.pause_at_end || !self.public_ports.is_empty() => Host::Current,
             None => Host::Any,
@@ -62,10 +62,27 @@ impl Records {
     pub(super) fn info(&self, worker: u32) -> Option<&WorkerInfo> {
         self.workers.get(&worker)?.info.as_ref()
     }
+
+    /// Whether this may start on a worker that has room.
+    pub(crate) fn may_start(
+        &self,
+        info: &WorkerInfo,
+        spec: &Spec,
+        host: Host,
+        may_emulate: bool,
+    ) -> bool {
+        suits(info, spec, host, may_emulate) && self.bars(info, host).next().is_none()
+    }
+
+    /// The same, once the rollout that is under way has reached the worker.
+    fn will_start(&self, info: &WorkerInfo, spec: &Spec, host: Host, may_emulate: bool) -> bool {
+        suits(info, spec, host, may_emulate)
+            && self.bars(info, host).all(|(part, _)| self.is_replacing(part))
+    }
 }
 
-/// Whether a worker could ever run this.
-pub(crate) fn suits(info: &WorkerInfo, spec: &Spec, host: Host, may_emulate: bool) -> bool {
+/// Whether a worker could ever run this, but for revocations.
+fn suits(info: &WorkerInfo, spec: &Spec, host: Host, may_emulate: bool) -> bool {
     (may_emulate || info.isolation() == Isolation::Firecracker)
         && spec.resources().fits_in(largest(info))
         && (spec.egress.is_none() || info.has_egress)
@@ -126,8 +143,13 @@ impl State {
             return Err(Status::permission_denied(objection));
         }
         let (workers, may_emulate) = (|| workers(self), tenant.may(Privilege::Emulated, unix_ms));
-        if workers().any(|info| suits(info, spec, host, may_emulate)) {
+        if workers().any(|info| self.records.will_start(info, spec, host, may_emulate)) {
             return Ok(());
+        }
+        let suited = workers().filter(|info| suits(info, spec, host, may_emulate));
+        let mut bars = suited.flat_map(|info| self.records.bars(info, host));
+        if let Some((part, revocation)) = bars.find(|(part, _)| !self.records.is_replacing(*part)) {
+            return Err(Status::failed_precondition(revocations::refusal(part, revocation)));
         }
         let is_able = |info: &&WorkerInfo| can_boot(info, spec) && host.admits(info);
         let has_labels =
@@ -164,7 +186,13 @@ impl State {
     }
 
     /// Refuses copies that could never run all at once, beside the tenant's other sandboxes.
-    pub fn check_room_for(&self, copy: &Single, count: u32, unix_ms: u64) -> Result<(), Status> {
+    pub fn check_room_for(
+        &self,
+        copy: &Single,
+        host: Host,
+        count: u32,
+        unix_ms: u64,
+    ) -> Result<(), Status> {
         let (tenant, spec) = (&self.records.tenants[&copy.tenant], copy.spec());
         self.check_storage(&copy.tenant)?;
         let sandboxes = self.records.singles.values().filter(|single| {
@@ -181,7 +209,8 @@ impl State {
             )));
         }
         let (size, may_emulate) = (spec.resources(), tenant.may(Privilege::Emulated, unix_ms));
-        let able = workers(self).filter(|info| suits(info, spec, copy.host(), may_emulate));
+        let able =
+            workers(self).filter(|info| self.records.will_start(info, spec, host, may_emulate));
         let places = able.filter_map(|info| info.capacity).map(|all| {
             u64::from(all.cpus / size.cpus)
                 .min(all.memory_mib / size.memory_mib)
@@ -203,6 +232,12 @@ impl State {
             .map(|status| status.message().into())
     }
 
+    fn why_single_is_stuck(&self, single: &Single) -> Option<String> {
+        let kernel = self.records.saved_kernel(single);
+        let (host, _) = self.plan_start(single, kernel, self.time().unix_ms);
+        self.why_stuck(&single.tenant, single.spec(), host)
+    }
+
     pub(super) fn why_batch_is_stuck(&self, batch: &Batch) -> Option<String> {
         self.why_stuck(
             &batch.tenant,
@@ -214,12 +249,15 @@ impl State {
     /// Cancellations for what is stuck, and has not moved for `patience_us`.
     pub(crate) fn give_up_on_stuck(&self, patience_us: u64) -> Vec<Op> {
         let (mut ops, before_us) = (Vec::new(), self.time().uptime_us.saturating_sub(patience_us));
-        for (tenant, account) in &self.index.accounts {
+        for (id, single) in self.waiting_moves().filter(|(_, one)| one.queued_us() < before_us) {
+            let reason = self.why_single_is_stuck(single);
+            ops.extend(reason.map(|reason| single.give_up(Stop { id: id.clone(), reason })));
+        }
+        for account in self.index.accounts.values() {
             for lane in account.lanes.values() {
                 let singles = lane.values().map(|id| (id, &self.records.singles[id]));
                 let mut old = singles.filter(|(_, one)| one.queued_us() < before_us).peekable();
-                if let Some(reason) =
-                    old.peek().and_then(|(_, one)| self.why_stuck(tenant, one.spec(), one.host()))
+                if let Some(reason) = old.peek().and_then(|(_, one)| self.why_single_is_stuck(one))
                 {
                     let stop = |id: &String| Stop { id: id.clone(), reason: reason.clone() };
                     ops.extend(old.map(|(id, single)| single.give_up(stop(id))));

@@ -22,6 +22,8 @@ pub struct Index {
     pub accounts: BTreeMap<String, Account>,
     /// Cancelled batches in which tasks still wait for their result.
     pub cancelling: BTreeSet<u64>,
+    /// Moving sandboxes that wait for a worker, by age. They are in no lane, and count as VMs.
+    pub moves: BTreeMap<u64, String>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -129,6 +131,11 @@ impl Index {
 
     pub fn enqueue(&mut self, id: &str, single: &Single) {
         let account = self.account(&single.tenant);
+        if single.is_moving() {
+            account.vms += 1;
+            account.used += single.spec().resources();
+            return drop(self.moves.insert(single.order, id.into()));
+        }
         account.queued += 1;
         account.queued_bytes += single.request_bytes();
         account.lanes.entry(single.kind()).or_default().insert(single.rank(), id.into());
@@ -136,6 +143,11 @@ impl Index {
 
     pub fn dequeue(&mut self, single: &Single) {
         let (account, kind) = (self.account(&single.tenant), single.kind());
+        if single.is_moving() {
+            account.vms -= 1;
+            account.used -= single.spec().resources();
+            return drop(self.moves.remove(&single.order));
+        }
         account.queued -= 1;
         account.queued_bytes -= single.request_bytes();
         let lane = account.lanes.get_mut(&kind).expect("a waiting single has a lane");

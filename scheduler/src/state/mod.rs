@@ -7,16 +7,19 @@ mod audit;
 mod batches;
 mod blobs;
 mod deeds;
+mod ends;
 mod files;
 mod fitness;
 mod index;
 mod jobs;
 mod layers;
 mod manifests;
+mod moves;
 mod nodes;
 mod packages;
 mod policy;
 mod quarantine;
+mod reboots;
 #[cfg(test)]
 pub(crate) mod recount;
 mod revocations;
@@ -25,11 +28,13 @@ mod sandboxes;
 mod secrets;
 mod singles;
 mod snapshots;
+mod starts;
 mod templates;
 mod tenants;
 #[cfg(test)]
 mod tests;
 mod upgrade;
+mod versions;
 mod views;
 
 use std::collections::BTreeMap;
@@ -45,7 +50,6 @@ pub(crate) use self::audit::Stretch;
 pub use self::audit::describe_queued;
 pub(crate) use self::blobs::{OBJECT_GRACE, no_such_blob};
 pub use self::fitness::Host;
-pub(crate) use self::fitness::suits;
 pub(crate) use self::index::{Account, Index};
 pub(crate) use self::jobs::JobId;
 pub use self::sandboxes::lay_tags;
@@ -89,6 +93,8 @@ pub(crate) enum Order {
     Stop(JobId),
     Police(JobId),
     Forget(Attempt),
+    /// What is wanted of the worker has changed, or it has been taken out of service.
+    Software,
     Interrupted(Attempt),
     /// The worker's greeting in this session has been applied.
     Greeted {
@@ -202,6 +208,17 @@ impl State {
             Op::GiveUpResuming(stop) => self.give_up_resuming(stop, effects),
             Op::TakeSnapshot(snapshot) => self.take_snapshot(snapshot)?,
             Op::DeleteSnapshot(named) => self.delete_snapshot(named)?,
+            Op::AddPackage(stored) => self.add_package(stored, effects)?,
+            Op::RemovePackage(version) => self.remove_package(&version)?,
+            Op::Revoke(request) => self.revoke(request, effects)?,
+            Op::MeetDeadlines(_) => {
+                self.stop_overdue(effects);
+                self.end_expired_moves(effects);
+            }
+            Op::StartRollout(start) => self.start_rollout(start, effects)?,
+            Op::SteerRollout(steer) => self.steer_rollout(&steer, effects)?,
+            Op::Advance(advance) => self.advance(&advance, effects),
+            Op::Refresh(refresh) => self.refresh(refresh, effects),
         }
         Ok(String::new())
     }

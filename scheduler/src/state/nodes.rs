@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use mayfly_proto::fleet::{Hosts, JoinRequest, Member, Roster};
 use mayfly_proto::tls::Caller;
-use mayfly_proto::types::{Exit, Outcome, Resources, Role, Spec};
+use mayfly_proto::types::{Exit, Outcome, Resources, Role, Spec, WorkerInfo};
 use tonic::Status;
 
 use super::deeds::deed;
@@ -77,8 +77,7 @@ impl State {
     }
 
     pub(crate) fn room_of(&self, number: u32, worker: &Worker) -> Option<Resources> {
-        let is_serving = !(worker.cordoned || worker.lost || worker.upgrading);
-        let capacity = worker.info.as_ref().filter(|_| is_serving)?.capacity?;
+        let capacity = worker.info.as_ref().filter(|_| worker.is_serving())?.capacity?;
         Some(capacity.less(self.index.loads[number as usize].used))
     }
 
@@ -166,10 +165,31 @@ impl State {
         if worker.quarantined {
             return effects.orders.push((number, Order::Dismiss));
         }
+        (worker.incarnation, worker.lost) = (incarnation, false);
+        effects.orders.push((number, Order::Greeted { session, doubtful: worker.doubtful }));
+        self.set_info(number, info, effects);
+        self.catch_up(number, effects);
+    }
+
+    /// Jobs that are on the worker keep the guest kernel that they were placed on.
+    pub(super) fn set_info(
+        &mut self,
+        number: u32,
+        info: Option<WorkerInfo>,
+        effects: &mut Effects,
+    ) {
+        let Some(worker) = self.records.workers.get_mut(&number) else { return };
         let [old, new] = [&worker.info, &info].map(|info| info.as_ref().map(|info| &info.address));
         effects.hosts_changed |= old != new;
-        (worker.info, worker.incarnation, worker.lost) = (info, incarnation, false);
-        effects.orders.push((number, Order::Greeted { session, doubtful: worker.doubtful }));
+        let before = std::mem::replace(&mut worker.info, info).unwrap_or_default().kernel;
+        if worker.info.as_ref().is_some_and(|info| info.kernel == before) || !self.has_rollouts() {
+            return;
+        }
+        for id in &self.index.loads[number as usize].jobs {
+            if let Some(latest) = self.records.latest_mut(id).filter(|one| one.kernel.is_empty()) {
+                latest.kernel.clone_from(&before);
+            }
+        }
     }
 
     pub(super) fn trust(&mut self, number: u32) {
@@ -198,32 +218,10 @@ impl State {
         }
     }
 
-    /// What can run again elsewhere does, and the rest is cancelled.
     pub(super) fn evict(&mut self, name: &str, effects: &mut Effects) -> Result<(), Status> {
-        let (worker, reason) =
-            (self.worker_mut(name)?.0, format!("{name} was drained, and its deadline passed"));
-        for id in self.jobs_on(name) {
-            match self
-                .records
-                .placed(&id)
-                .filter(|job| job.is_repeatable() && !job.latest.quarantine)
-            {
-                Some(job) => {
-                    effects
-                        .orders
-                        .push((worker, Order::Forget(self.records.attempt(&id, job.latest))));
-                    self.fail_try(id, reason.clone(), false, effects);
-                }
-                None => {
-                    let is_spared = self.records.placed(&id).is_some_and(|job| {
-                        job.is_sandbox && (job.latest.stop.is_none() || job.latest.evicted)
-                    });
-                    self.stop(id.clone(), &reason, effects);
-                    let latest = self.records.latest_mut(&id);
-                    latest.into_iter().for_each(|latest| latest.evicted = is_spared);
-                }
-            }
-        }
+        self.worker_mut(name)?;
+        let reason = format!("{name} was drained, and its deadline passed");
+        self.jobs_on(name).into_iter().for_each(|id| self.evict_job(id, &reason, effects));
         Ok(())
     }
 
@@ -248,8 +246,9 @@ impl State {
             }
             None => {
                 self.lose(name, "was removed from the fleet", effects);
-                if let Some(number) = self.index.worker_numbers.get(name) {
-                    self.records.workers.remove(number);
+                if let Some(&number) = self.index.worker_numbers.get(name) {
+                    self.drop_step(number);
+                    self.records.workers.remove(&number);
                 }
                 self.index.remove_worker(name);
                 effects.hosts_changed = true;
@@ -286,6 +285,8 @@ impl State {
             batch.restored = batch.shapes.iter().any(Spec::forbids_repeating);
         }
         effects.audit.add(deed("restore", "", ""));
+        let advice = "once every worker is back, run `mayfly rollout resume`";
+        self.halt(format!("{}; {advice}", restored().reason), &mut effects);
         let unsafe_to_start = self.records.singles.iter().filter(|(_, single)| {
             single.is_waiting() && (single.inputs.is_none() || single.spec().forbids_repeating())
         });

@@ -23,6 +23,9 @@ pub fn assert_holders_add_up(records: &Records) {
         }
     }
     blobs.extend(records.history.iter().flat_map(|segment| segment.blobs.keys().cloned()));
+    for stored in records.packages.values() {
+        blobs.extend(stored.blobs().map(|digest| key(&stored.tenant, digest)));
+    }
     for manifest in records.manifests.values() {
         blobs.extend(manifest.blobs().map(|digest| key(&manifest.tenant, digest)));
     }

@@ -116,8 +116,11 @@ impl State {
     /// For one that is on no worker and in no queue.
     pub(super) fn park(&mut self, id: String, setback: String, effects: &mut Effects) {
         let single = self.records.singles.get_mut(&id).expect("only a live sandbox is parked");
-        (single.paused, single.is_resuming, single.setback, single.reboots) =
-            (true, false, setback, false);
+        if !setback.is_empty() {
+            single.rebooted.clear();
+        }
+        (single.paused, single.is_resuming, single.setback) = (true, false, setback);
+        (single.reboots, single.is_moved) = (false, false);
         // The number stays, so that the next attempt fences off the last.
         single.latest = single.latest.take().map(|Try { number, count, .. }| Try {
             number,
@@ -139,16 +142,24 @@ impl State {
         let tenant = single.tenant.clone();
         self.index.accounts[&tenant].check_lanes(&Single { reboots: reboot, ..single.clone() })?;
         self.admit(&tenant, 1)?;
-        let (order, now_us) = (self.next_number(), self.time().uptime_us);
-        let single = self.records.singles.get_mut(&id).expect("it was found above");
-        (single.paused, single.is_resuming, single.order) = (false, true, order);
-        (single.resumed_us, single.setback, single.reboots) = (now_us, String::new(), reboot);
-        single.latest.get_or_insert_default().count = 0;
+        let single = self.wake(&id);
+        single.reboots = reboot;
         if lifetime_ms != 0 {
             single.lifetime_ms = lifetime_ms;
         }
         self.requeue_single(id, effects);
         Ok(())
+    }
+
+    /// Begins the resume of a paused sandbox, which must then be queued.
+    pub(super) fn wake(&mut self, id: &str) -> &mut Single {
+        let (order, now_us) = (self.next_number(), self.time().uptime_us);
+        let single = self.records.singles.get_mut(id).expect("only a live sandbox is woken");
+        (single.paused, single.is_resuming, single.order) = (false, true, order);
+        (single.resumed_us, single.setback, single.rebooted) =
+            (now_us, String::new(), String::new());
+        single.latest.get_or_insert_default().count = 0;
+        single
     }
 
     pub(super) fn give_up_resuming(&mut self, Stop { id, reason }: Stop, effects: &mut Effects) {

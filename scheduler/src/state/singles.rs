@@ -122,15 +122,24 @@ impl State {
         self.records.singles.insert(id, single);
     }
 
-    pub(super) fn start_single(&mut self, id: &str, latest: Try, effects: &mut Effects) -> bool {
+    pub(super) fn start_single(
+        &mut self,
+        id: &str,
+        latest: Try,
+        rebooted: Option<String>,
+        effects: &mut Effects,
+    ) -> bool {
         let unix_ms = self.time().unix_ms;
         let Some(single) = self.records.singles.get_mut(id).filter(|single| single.is_waiting())
         else {
             return false;
         };
         self.index.dequeue(single);
-        single.latest = Some(latest);
-        if single.command.is_none() {
+        (single.latest, single.rebooted) = (Some(latest), rebooted.unwrap_or_default());
+        if single.is_moving() {
+            // So that its new worker is told its end, and does not start the count again.
+            single.is_renewed = true;
+        } else if single.command.is_none() {
             (single.ends_unix_ms, single.is_renewed) = (unix_ms + single.lifetime_ms, false);
         }
         effects.touched.push(id.into());

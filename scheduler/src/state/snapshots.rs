@@ -64,12 +64,14 @@ impl State {
     }
 
     pub fn snapshot_view(&self, id: &str, snapshot: &Snapshot) -> public::Snapshot {
+        let saved = self.records.saved(&snapshot.saved);
         public::Snapshot {
             id: id.into(),
             sandbox_id: snapshot.sandbox_id.clone(),
             spec: snapshot.spec.clone(),
             created_unix_ms: snapshot.created_unix_ms,
-            new_bytes: self.records.saved(&snapshot.saved).map_or(0, |saved| saved.new_bytes),
+            new_bytes: saved.map_or(0, |saved| saved.new_bytes),
+            kernel: saved.map(|saved| saved.kernel.clone()).unwrap_or_default(),
         }
     }
 }

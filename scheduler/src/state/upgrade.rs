@@ -1,5 +1,8 @@
-//! The step from format 1 to 2. It is an entry in the log, so that every replica takes it at the
-//! same place, and replays all that came before by the old rules.
+//! The step from an older format to this one. It is an entry in the log, so that every replica takes
+//! it at the same place, and replays all that came before by the old rules.
+//!
+//! It is the first command that a leader of this release logs, and an older leader drops the fields
+//! that it does not know. So no new field of a worker's report ever comes before it.
 
 use mayfly_proto::public::change::Change as Kind;
 use mayfly_proto::types::{Reactions, Spec};
@@ -10,8 +13,23 @@ use crate::format::command::Op;
 use crate::format::{Single, VERSION};
 
 impl Op {
-    /// Whether a leader of format 1 would log something else in its place.
-    pub(crate) fn needs_upgrade(&self) -> bool {
+    /// A leader of any older format would log something else in its place.
+    pub(crate) fn format(&self) -> u32 {
+        match self {
+            Self::AddPackage(_)
+            | Self::RemovePackage(_)
+            | Self::Revoke(_)
+            | Self::MeetDeadlines(_)
+            | Self::StartRollout(_)
+            | Self::SteerRollout(_)
+            | Self::Advance(_)
+            | Self::Refresh(_) => 3,
+            op if op.is_beyond_format_1() => 2,
+            _ => 1,
+        }
+    }
+
+    fn is_beyond_format_1(&self) -> bool {
         let is_new = |spec: &Spec| {
             spec.egress.is_some() || !spec.agent.is_empty() || !spec.template_digest.is_empty()
         };
@@ -57,12 +75,17 @@ impl Op {
 }
 
 impl State {
+    /// From format 1, which had no audit log, egress, templates or saved VMs.
     pub fn is_upgraded(&self) -> bool {
         self.records.format >= 2
     }
 
-    pub(crate) fn require_upgraded(&self) -> Result<(), Status> {
-        self.is_upgraded().then_some(()).ok_or_else(|| {
+    pub fn has_rollouts(&self) -> bool {
+        self.records.format >= 3
+    }
+
+    pub fn require_format(&self, format: u32) -> Result<(), Status> {
+        (self.records.format.max(1) >= format).then_some(()).ok_or_else(|| {
             Status::unavailable(
                 "the leading scheduler runs a release that can't do this; finish upgrading the schedulers",
             )

@@ -7,7 +7,7 @@ use tonic::Status;
 
 use super::jobs::Job;
 use super::{JobId, State};
-use crate::format::{Batch, Finished};
+use crate::format::{Batch, Finished, Single};
 
 impl State {
     /// A single that has not ended, or a batch's task that is placed.
@@ -22,6 +22,7 @@ impl State {
     pub(super) fn job_view(&self, id: &JobId, job: &Job) -> Sandbox {
         let worker = self.records.workers.get(&job.latest.worker);
         let state = match worker {
+            None if job.single.is_some_and(Single::is_moving) => SandboxState::Starting,
             None => SandboxState::Queued,
             Some(_) if job.latest.ready || !job.is_sandbox => SandboxState::Running,
             Some(_) => SandboxState::Starting,
@@ -41,13 +42,20 @@ impl State {
                 .map_or(0, |info| info.isolation),
             created_unix_ms: created.unwrap_or_default().unix_ms,
             tenant: job.tenant.into(),
+            // Evidence keeps this view, and format 2 had no such field.
+            kernel: if self.has_rollouts() { self.records.kernel_of(job) } else { "" }.into(),
             ..Sandbox::default()
         };
         let Some(single) = job.single else { return view };
         Sandbox {
             state: if single.paused { SandboxState::Paused } else { state }.into(),
             tags: single.tags.clone(),
-            ends_unix_ms: worker.map_or(0, |_| single.ends_unix_ms),
+            ends_unix_ms: if worker.is_some() || single.is_moving() {
+                single.ends_unix_ms
+            } else {
+                0
+            },
+            rebooted: if single.is_waiting() { "" } else { &single.rebooted }.into(),
             pause_at_end: single.pause_at_end,
             public_ports: single.public_ports.clone(),
             saved_bytes: job.saved.filter(|_| single.paused).map_or(0, |saved| saved.new_bytes),
@@ -156,6 +164,7 @@ impl From<Finished> for Sandbox {
             exit,
             tenant,
             tags,
+            kernel: result.kernel,
             ..Self::default()
         }
     }
