@@ -13,6 +13,7 @@ mod dispatch;
 mod leader;
 mod log;
 mod members;
+mod pace;
 mod post;
 mod requests;
 
@@ -401,6 +402,9 @@ impl<I: Io> Replica<I> {
             }
             drop(state);
             if let Some(leader) = &mut self.leader {
+                if effects.software_changed {
+                    leader.send_software(&self.state.read());
+                }
                 if effects.hosts_changed {
                     leader.send_hosts(&self.state.read());
                 }

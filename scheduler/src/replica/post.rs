@@ -45,7 +45,8 @@ impl Post {
                 if unsent.assign.is_empty() {
                     unsent.police = overflow(&mut orders.police);
                 } else {
-                    // Neither may overtake the assignment that it is for.
+                    // None may overtake the assignment that it is for.
+                    unsent.vacate = std::mem::take(&mut orders.vacate);
                     unsent.stop = std::mem::take(&mut orders.stop);
                     unsent.police = std::mem::take(&mut orders.police);
                 }
@@ -87,16 +88,18 @@ mod tests {
             assign: vec![Assignment { work, ..Assignment::default() }; 10],
             stop: vec![Stop::default()],
             police: vec![Police::default()],
+            vacate: vec![Attempt::default()],
             hosts: Some(Hosts::default()),
             ..Orders::default()
         };
         Post { session: Some(session), heard_at: None }.flush();
         let sent = std::iter::from_fn(|| receiver.try_recv().ok()).map(|orders| {
-            (orders.hosts.is_some(), orders.assign.len(), orders.stop.len() + orders.police.len())
+            let later = orders.stop.len() + orders.police.len() + orders.vacate.len();
+            (orders.hosts.is_some(), orders.assign.len(), later)
         });
         assert_eq!(
             Vec::from_iter(sent),
-            [(true, 3, 0), (false, 3, 0), (false, 3, 0), (false, 1, 2)]
+            [(true, 3, 0), (false, 3, 0), (false, 3, 0), (false, 1, 3)]
         );
     }
 }

@@ -136,7 +136,7 @@ impl State {
                 }
             }
             Kind::RevokeKey(id) => self.revoke_key(&id)?,
-            Kind::Cordon(cordon) => self.worker_mut(&cordon.worker)?.1.cordoned = cordon.cordoned,
+            Kind::Cordon(cordon) => self.cordon(&cordon)?,
             Kind::Evict(worker) => self.evict(&worker, effects)?,
             Kind::RemoveNode(name) => self.remove_node(&name, effects)?,
             Kind::QuarantineNode(node) => self.quarantine_node(&node.id, effects)?,

@@ -1,0 +1,54 @@
+//! The leader's side of a rollout: it keeps the time, and says who is there.
+//!
+//! The time is counted in this leader's ticks, so a new leader gives each worker its full time, and
+//! one that was stalled blames nobody.
+
+use std::collections::BTreeMap;
+
+use super::TICK_US;
+use super::post::Post;
+use crate::format::Advance;
+use crate::state::State;
+
+/// In ticks. A look takes in the whole fleet, so there is not one for each entry.
+const INTERVAL: u64 = 8;
+
+#[derive(Default)]
+pub(super) struct Pace {
+    looked_at: u64,
+    /// By serial: the ticks that a stage has had.
+    spent: BTreeMap<u64, u64>,
+}
+
+impl Pace {
+    /// What to log, if anything.
+    pub fn look(
+        &mut self,
+        state: &State,
+        posts: &[Post],
+        tick: u64,
+        now_us: u64,
+    ) -> Option<Advance> {
+        let rollout = state.records.rollout_under_way()?;
+        let elapsed = Some(tick - self.looked_at).filter(|&elapsed| elapsed >= INTERVAL)?;
+        self.looked_at = tick;
+        let is_present = |number: u32| {
+            let session = posts.get(number as usize).and_then(|post| post.session.as_ref());
+            session.is_some_and(|open| open.greeting.is_none())
+        };
+        let (earlier, mut overdue) = (std::mem::take(&mut self.spent), Vec::new());
+        for (step, allowed_ms) in rollout.deadlines() {
+            // A guest kernel is not to blame for a worker that is away.
+            let counts = rollout.part().needs_drain() || is_present(step.worker);
+            let spent =
+                earlier.get(&step.serial).map_or(0, |spent| spent + elapsed * u64::from(counts));
+            self.spent.insert(step.serial, spent);
+            overdue.extend((counts && spent * TICK_US / 1000 >= allowed_ms).then_some(step.serial));
+        }
+        let absent = (state.records.workers.iter())
+            .filter(|&(&number, worker)| !worker.lost && !is_present(number))
+            .map(|(&number, _)| number);
+        let advance = Advance { absent: absent.collect(), overdue };
+        state.would_advance(&advance, now_us).then_some(advance)
+    }
+}
