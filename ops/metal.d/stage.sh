@@ -97,3 +97,13 @@ stage_cache() {
     ln -s "${1##*/}" "$to/kernels/default"
     ln -s ../../root/.cache/mayfly/kernels/default/lib/modules "$stage/usr/lib/modules"
 }
+
+# Usage: make_disk FOLDER DISK [MKFS_OPTION...]
+make_disk() {
+    # Inside a user namespace, the caller's files are recorded as root's.
+    local as_root=()
+    ((EUID == 0)) || as_root=(unshare --map-root-user)
+    truncate --size 64G "$2"
+    "${as_root[@]}" mkfs.ext4 -q -O ^resize_inode,sparse_super2 -m 0 -N 262144 \
+        -E nodiscard,num_backup_sb=0 "${@:3}" -d "$1" "$2" >&2
+}
