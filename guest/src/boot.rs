@@ -58,7 +58,9 @@ pub fn boot() -> Result<Disk> {
     join_network().context("join the network")?;
     cgroup::set_up()?;
     // Only now, since memory that is being reported does not count as available.
-    finit_module(balloon, c"", 0).context("load the balloon")?;
+    if let Some(balloon) = balloon {
+        finit_module(balloon, c"", 0).context("load the balloon")?;
+    }
     fs::write(REPORTING_ORDER.0, REPORTING_ORDER.1).context("have free pages reported")?;
     Ok(disk)
 }
@@ -91,8 +93,8 @@ pub fn uncover() -> Result<()> {
     unmount(PRIVATE, UnmountFlags::DETACH).context("reach the VM's disk")
 }
 
-/// Loads all but the balloon's driver, which it returns.
-fn load_modules() -> Result<File> {
+/// Loads all but the balloon's driver, which it returns unless that is built in.
+fn load_modules() -> Result<Option<File>> {
     let entries = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path()));
     let mut modules = entries.collect::<Result<Vec<_>>>()?;
     modules.sort();
@@ -110,7 +112,7 @@ fn load_modules() -> Result<File> {
             Err(error) => return Err(error).context(format!("load {}", path.display())),
         }
     }
-    balloon.context("the balloon's driver is missing")
+    Ok(balloon)
 }
 
 /// Lays the private disk over the shared template, and makes that the root.

@@ -83,7 +83,9 @@ pub fn main(
 
 pub async fn exercised(factory: &Factory, spec: &Spec) -> Result<Vm> {
     let root = factory.images.built_in(&spec.template)?;
-    let vm = factory.launch(spec, &root, factory.stage(spec, &root).await?).await?;
+    let vm = factory
+        .launch(spec, &root, factory.stage(spec, &root, &factory.images.kernel).await?)
+        .await?;
     factory.rehearse(&vm, &root, || true).await?;
     Ok(vm)
 }

@@ -201,7 +201,7 @@ impl Agent {
 pub struct Finished {
     exit: Exit,
     pub first_output: Option<Instant>,
-    last_words: Vec<u8>,
+    pub last_words: Vec<u8>,
 }
 
 impl Finished {

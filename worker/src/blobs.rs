@@ -18,7 +18,9 @@ use crate::link::Schedulers;
 
 impl Schedulers {
     pub async fn download(&self, digest: &str, to: &File) -> Result<()> {
-        let request = BlobOf { attempt: Some(self.attempt.clone()), digest: digest.into() };
+        // A package belongs to no attempt.
+        let attempt = Some(self.attempt.clone()).filter(|attempt| !attempt.sandbox_id.is_empty());
+        let request = BlobOf { attempt, digest: digest.into() };
         let download = |mut scheduler: ControlClient<Channel>| {
             let (mut file, request) = (to, request.clone());
             async move {

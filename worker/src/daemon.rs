@@ -12,15 +12,16 @@ use mayfly_proto::id::NodeName;
 use mayfly_proto::limits::CPUS;
 use mayfly_proto::membership::Member;
 use mayfly_proto::net;
-use mayfly_proto::types::{Exit, Outcome, Reaction, Resources, Role, WorkerInfo};
+use mayfly_proto::types::{Exit, Outcome, Part, Reaction, Resources, Role, WorkerInfo};
 use rustix::process::{Gid, Uid};
+use tokio::sync::watch;
 
 use crate::cache::Cache;
 use crate::egress::{EgressSettings, Uplink};
 use crate::evidence::Locker;
 use crate::factory::Factory;
 use crate::folder::Folder;
-use crate::image::{self, Images};
+use crate::image::{self, Images, Kernels};
 use crate::jail::helper::Settings;
 use crate::jail::installer::Trust;
 use crate::jail::{Jails, WORKER_UID};
@@ -32,6 +33,7 @@ use crate::saved::Depot;
 use crate::service::Service;
 use crate::snapshot::Store;
 use crate::upgrade::host::Installer;
+use crate::upgrade::{Ledger, Platform, Upgrader};
 use crate::vmm::{self, Emulation};
 use crate::{blocking, host};
 
@@ -109,7 +111,14 @@ impl Worker {
         let Self { dir, factory, installer } = self;
         let jails = Arc::clone(&factory.jails);
         let listener = net::listen(config.listen)?;
-        let mut info = describe(&factory, &config)?;
+        let mut ledger = Ledger::read(&dir.join("software"))?;
+        let kernels = Kernels::open(
+            Folder::open(&dir.join("kernels"))?,
+            Arc::clone(&factory.images.kernel),
+            &ledger.kernels_to_keep(),
+        )?;
+        let kernel = ledger.serving_kernel(&kernels);
+        let mut info = describe(&factory, &kernel.version, &installer, &config)?;
         let uplink = Arc::new(Uplink::new(config.egress, &dir)?);
         let locker = Arc::new(Locker::new(Folder::open(&dir.join("evidence"))?));
         let cache_mib = if config.cache_mib == 0 {
@@ -132,8 +141,11 @@ impl Worker {
         };
 
         let news = Arc::<News>::default();
+        let address = info.address.clone();
+        let platform =
+            watch::Sender::new(Platform { info, revocations: ledger.revocations.clone() });
         let pool =
-            Pool::new(factory, info.capacity.unwrap_or_default(), config.pool, Arc::clone(&news))?;
+            Pool::new(factory, kernel, platform.subscribe(), config.pool, Arc::clone(&news))?;
         let around = Surroundings {
             pool: Arc::clone(&pool),
             news,
@@ -141,9 +153,12 @@ impl Worker {
             uplink,
             locker,
             depot,
+            kernels,
+            platform,
         };
-        let node = Node::recover(info, around, Folder::open(&dir.join("sandboxes"))?)?;
-        tracing::info!("{} offers {}, on {}", member.name(), pool.capacity, node.info.address);
+        let upgrader = Upgrader::new(dir.join("software"), ledger, installer);
+        let node = Node::recover(upgrader, around, Folder::open(&dir.join("sandboxes"))?)?;
+        tracing::info!("{} offers {}, on {address}", member.name(), pool.capacity);
         tokio::spawn(Arc::clone(&pool).keep_filled());
         let service = Service { node: Arc::clone(&node), member: Arc::clone(&member) };
         let server = net::server().add_service(WorkerServer::new(service));
@@ -151,6 +166,7 @@ impl Worker {
             how = stop => (how, Ok(())),
             served = server.serve_with_incoming(member.transport.accept(listener)) => (Stop::LeavingSandboxes, served.map_err(Into::into)),
             never = member.keep_renewed() => match never {},
+            never = node.upgrader.run(&node.around) => match never {},
             _ = jails.helper_lost() => bail!("the root helper has died"),
             refusal = link::run(Arc::clone(&node), Arc::clone(&member)) => {
                 if refusal.message().contains(mayfly_proto::QUARANTINED) {
@@ -179,7 +195,12 @@ impl Worker {
     }
 }
 
-fn describe(factory: &Factory, config: &Config) -> Result<WorkerInfo> {
+fn describe(
+    factory: &Factory,
+    kernel: &str,
+    installer: &Installer,
+    config: &Config,
+) -> Result<WorkerInfo> {
     let mut machine = host::resources(&factory.jails.folder.path())?;
     // The disks of VMs from the last run are no longer free, but they are still on offer.
     machine.disk_mib += factory.jails.disk_in_use_mib()?;
@@ -206,11 +227,18 @@ fn describe(factory: &Factory, config: &Config) -> Result<WorkerInfo> {
         capacity: Some(capacity),
         largest: Some(largest),
         isolation: factory.driver.isolation().into(),
-        kernel: factory.images.kernel_version.clone(),
+        kernel: kernel.into(),
         vmm_version: factory.driver.version(),
         templates: factory.images.templates.keys().cloned().collect(),
         labels: config.labels.clone(),
         has_egress: true,
-        machine: factory.machine.clone(),
+        machine: factory.machine(),
+        host_kernel: host::kernel(),
+        upgradable: installer
+            .parts()
+            .into_iter()
+            .chain([Part::GuestKernel])
+            .map(Into::into)
+            .collect(),
     })
 }

@@ -24,6 +24,15 @@ pub fn kvm_problem() -> Option<String> {
     (!assisted).then(|| "the CPU offers neither VT-x nor AMD-V".into())
 }
 
+/// As `uname -r` prints it.
+pub(crate) fn kernel() -> String {
+    rustix::system::uname().release().to_string_lossy().into()
+}
+
+pub(crate) fn boot_id() -> Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
+}
+
 /// A snapshot is only good on the same host kernel and kind of CPU.
 pub(crate) fn fingerprint() -> String {
     let uname = rustix::system::uname();

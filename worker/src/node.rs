@@ -8,21 +8,23 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mayfly_proto::fleet::{Assignment, Attempt, Hello, Orders, Police, Report};
 use mayfly_proto::id::SandboxId;
-use mayfly_proto::types::{Exit, Outcome, Reaction, WorkerInfo};
+use mayfly_proto::types::{Exit, Outcome, Reaction};
 use tokio::sync::watch;
 
 use crate::folder::Folder;
+use crate::host;
 use crate::link::{News, Subordinate};
 use crate::pool::Lease;
 use crate::sandbox::journal::{Journal, Record};
 use crate::sandbox::life::{Life, Source, Surroundings};
 use crate::sandbox::{Sandbox, now_us, tenure};
+use crate::upgrade::Upgrader;
 
 /// A gateway may ask for an attempt a moment before the order for it arrives.
 const ASSIGNMENT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Node {
-    pub info: WorkerInfo,
+    pub upgrader: Upgrader,
     incarnation: String,
     pub around: Surroundings,
     records: Folder,
@@ -31,10 +33,15 @@ pub struct Node {
 
 impl Node {
     /// Takes back the VMs that an earlier run left, and removes every other jail.
-    pub fn recover(info: WorkerInfo, around: Surroundings, records: Folder) -> Result<Arc<Self>> {
+    pub fn recover(upgrader: Upgrader, around: Surroundings, records: Folder) -> Result<Arc<Self>> {
         let incarnation = incarnation(&records)?;
-        let node =
-            Arc::new(Self { info, incarnation, around, records, sandboxes: Default::default() });
+        let node = Arc::new(Self {
+            upgrader,
+            incarnation,
+            around,
+            records,
+            sandboxes: Default::default(),
+        });
         let (pool, jails) = (&node.around.pool, &node.around.pool.factory.jails);
         let mut unclaimed: HashSet<_> = jails.folder.names()?.into_iter().collect();
         for name in node.records.names()?.into_iter().filter(|name| name != INCARNATION_FILE) {
@@ -58,7 +65,7 @@ impl Node {
                         life.sandbox.state.borrow().paused.as_ref().map(|_| tenure::paused())
                     }) {
                     Some(exit) => Source::Spent(exit),
-                    None if jail.is_empty() => Source::New(life.sandbox.ticket(pool)),
+                    None if jail.is_empty() => Source::New(life.sandbox.ticket(&node.around)),
                     None => {
                         unclaimed.remove(&jail);
                         Source::Jail(jails.claim(jail))
@@ -90,18 +97,33 @@ impl Node {
         let spec = assignment.spec.as_ref().context("it has no spec")?.machine();
         let pool = &self.around.pool;
         anyhow::ensure!(pool.has_room(&spec), "it does not fit");
+        let kernel = self.kernel_for(&assignment)?;
         let journal = Journal::new(self.records.join(format!("{id}.{}", attempt.number)));
         let record = Record {
             assignment: Some(assignment),
             accepted_unix_us: now_us(),
-            kernel: self.info.kernel.clone(),
+            kernel,
             ..Record::default()
         };
         journal.create(&record).inspect_err(|_| drop(fs::remove_dir_all(&journal.folder)))?;
         let life = Sandbox::from_record(journal, record, &self.around).context("it has no work")?;
-        let start = (pool.lease(&spec), Source::New(life.sandbox.ticket(pool)));
+        let start = (pool.lease(&spec), Source::New(life.sandbox.ticket(&self.around)));
         self.hold(life, Some(start));
         Ok(())
+    }
+
+    /// Fails if the VM can't have the kernel that the audit log names, or may not start on it.
+    fn kernel_for(&self, assignment: &Assignment) -> Result<String> {
+        let in_memory = assignment.saved.as_ref().filter(|_| !assignment.reboots);
+        let kernel = match in_memory.filter(|saved| !saved.kernel.is_empty()) {
+            Some(saved) => saved.kernel.clone(),
+            None if assignment.kernel.is_empty() => self.around.pool.serving().version.clone(),
+            None => self.around.kernels.find(&assignment.kernel)?.version.clone(),
+        };
+        match self.around.platform.borrow().revocation(&kernel) {
+            Some(revocation) => anyhow::bail!(revocation.explanation()),
+            None => Ok(kernel),
+        }
     }
 
     fn get(&self, attempt: &Attempt) -> Option<Arc<Sandbox>> {
@@ -138,8 +160,10 @@ impl Subordinate for Node {
             }
             held.push(attempt.clone());
         }
+        // Before the info, which changes first.
+        report.upgraded = self.upgrader.answers();
         report.hello = Some(Hello {
-            info: Some(self.info.clone()),
+            info: Some(self.around.platform.borrow().info.clone()),
             incarnation: self.incarnation.clone(),
             held,
         });
@@ -147,6 +171,9 @@ impl Subordinate for Node {
     }
 
     fn obey(self: &Arc<Self>, orders: Orders) {
+        if let Some(software) = orders.software {
+            self.upgrader.obey(software, &self.around);
+        }
         if let Some(fleet) = orders.hosts {
             self.around.uplink.fleet.set(fleet.hosts);
         }
@@ -176,6 +203,11 @@ impl Subordinate for Node {
                 sandbox.police(policy.unwrap_or_default());
             }
         }
+        orders
+            .vacate
+            .iter()
+            .filter_map(|attempt| self.get(attempt))
+            .for_each(|sandbox| sandbox.vacate());
     }
 }
 
@@ -183,17 +215,17 @@ const INCARNATION_FILE: &str = "incarnation";
 
 /// Lasts as long as the records can be trusted to be complete: until a reboot, or their deletion.
 fn incarnation(records: &Folder) -> Result<String> {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let boot = host::boot_id()?;
     let path = records.join(INCARNATION_FILE);
     let known = fs::read_to_string(&path).unwrap_or_default();
-    if known.starts_with(boot.trim()) {
+    if known.starts_with(&boot) {
         return Ok(known);
     }
     // Unsynced output may be cut short, so no result from before a reboot is worth reporting.
     for name in records.names()?.into_iter().filter(|name| name != INCARNATION_FILE) {
         fs::remove_dir_all(records.join(name))?;
     }
-    let fresh = format!("{}-{}", boot.trim(), mayfly_proto::id::random_text(8));
+    let fresh = format!("{boot}-{}", mayfly_proto::id::random_text(8));
     fs::write(path, &fresh)?;
     Ok(fresh)
 }

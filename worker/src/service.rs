@@ -239,7 +239,7 @@ async fn tell(
             let result = RunResult {
                 id: sandbox.attempt.sandbox_id.clone(),
                 exit: progress.exit,
-                isolation: node.info.isolation,
+                isolation: node.around.platform.borrow().info.isolation,
                 kernel: sandbox.kernel.clone(),
                 start_us: progress.start_us,
                 warm,

@@ -16,7 +16,7 @@ use mayfly_proto::limits::MIB;
 use mayfly_proto::types::{Ack, Chunk, Command, Empty, Isolation, Profile, Spec, Stream};
 use mayfly_worker::agent::Line;
 use mayfly_worker::factory::{Factory, Vm};
-use mayfly_worker::jail::{Access, FILES, Jail, Limits};
+use mayfly_worker::jail::{Access, FILES, Jail, Limits, Share};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -159,6 +159,7 @@ async fn full_snapshot(factory: &Factory) -> Result<[Duration; 1]> {
         cpus: spec.cpus,
         memory_mib: 3 * FULL_MEMORY_MIB,
         largest_file_mib: spec.disk_mib,
+        share: Share::Full,
     };
     for (name, length) in [("full", FULL_MEMORY_MIB * MIB), ("fullstate", 0)] {
         let file = File::create_new(jail.private_path(name))?;

@@ -9,11 +9,11 @@ use mayfly_proto::limits::MIB;
 use mayfly_proto::types::{Spec, Template};
 use tokio::time::{sleep, timeout};
 
-use super::{Factory, STEP_LIMIT, blame_guest, while_alive};
+use super::{Factory, STEP_LIMIT, blame_guest, hang, while_alive};
 use crate::agent::{Agent, Finished};
 use crate::blocking;
-use crate::image::Root;
-use crate::jail::Access;
+use crate::image::{Kernel, Root};
+use crate::jail::{Access, Jail, Share};
 use crate::snapshot::{self, Lookup, Snapshot};
 use crate::vmm::file;
 
@@ -21,9 +21,17 @@ const BOOT_LIMIT: Duration = Duration::from_secs(600);
 const READY_PAUSE: Duration = Duration::from_millis(50);
 
 impl Factory {
-    pub(super) async fn snapshot(&self, spec: &Spec, root: &Root) -> Result<Snapshot> {
+    /// Bakes it, if the cache lacks it.
+    pub(crate) async fn snapshot(
+        &self,
+        spec: &Spec,
+        root: &Root,
+        kernel: &Kernel,
+        share: Share,
+    ) -> Result<Snapshot> {
         // Until something has run, a guest is the same for both profiles.
         let parts = (&root.digest, spec.resources(), root.has_start().then_some(spec.profile));
+        let parts = (parts, &kernel.image.digest, self.machine());
         let key = self.setting.clone().update(format!("{parts:?}").as_bytes()).finalize().to_hex();
         loop {
             let draft = match self.snapshots.look_up(&key[..32]).await? {
@@ -35,7 +43,7 @@ impl Factory {
             let began = Instant::now();
             let bake = async {
                 self.format(&draft.disk, spec.disk_mib).await?;
-                self.bake(spec, root, &draft).await
+                self.bake(spec, root, kernel, &draft, share).await
             };
             bake.await.with_context(|| format!("can't bake {what}"))?;
             let snapshots = Arc::clone(&self.snapshots);
@@ -45,33 +53,48 @@ impl Factory {
     }
 
     /// Boots the draft's disk, and fills in the rest of it.
-    pub async fn bake(&self, spec: &Spec, root: &Root, draft: &Snapshot) -> Result<()> {
+    pub async fn bake(
+        &self,
+        spec: &Spec,
+        root: &Root,
+        kernel: &Kernel,
+        draft: &Snapshot,
+        share: Share,
+    ) -> Result<()> {
         draft.memory.set_len(spec.memory_mib * MIB)?;
         let jail = self.jail().await?;
         let initramfs = snapshot::create_for_vmm(&jail.private_path(file::INITRAMFS))?;
-        self.images.write_initramfs(&initramfs)?;
+        kernel.write_initramfs(&initramfs, self.images.agent)?;
         let files = [
-            (file::KERNEL, &self.images.kernel.file, Access::Read),
+            (file::KERNEL, &kernel.image.file, Access::Read),
             (file::INITRAMFS, &initramfs, Access::Read),
             (file::TEMPLATE, &root.file, Access::Read),
             (file::MEMORY, &draft.memory, Access::Write),
             (file::STATE, &draft.state, Access::Write),
             (file::DISK, &draft.disk, Access::Write),
         ];
-        jail.furnish(&files, Some(self.limits(spec))).await?;
+        jail.furnish(&files, Some(self.limits(spec, share))).await?;
         while_alive(&jail, STEP_LIMIT, self.driver.boot(&jail, spec)).await?;
+        let is_saved_disk = draft.baked.is_none();
         let warming = Duration::from_millis(
             root.template.as_ref().map_or(0, |template| template.ready_timeout_ms),
         );
-        let warmed = while_alive(&jail, BOOT_LIMIT + warming, async {
-            let agent = Agent::connect(&*self.driver, &jail).await?;
-            if let Some(template) = root.template.as_ref().filter(|_| root.has_start()) {
-                agent.prepare("vm", spec.profile(), root.config()).await?;
-                warm_up(&agent, template).await?;
-            }
-            agent.freeze().await
-        });
-        blame_guest(root.template.is_some(), &jail, warmed.await).await?;
+        let warmed = async {
+            let agent = self.await_agent(&jail, share).await?;
+            while_alive(&jail, BOOT_LIMIT + warming, async move {
+                if let Some(template) = root.template.as_ref().filter(|_| root.has_start()) {
+                    agent.prepare("vm", spec.profile(), root.config()).await?;
+                    match warm_up(&agent, template).await {
+                        // It may trip over what it left the first time, and the files must stay in reach.
+                        Err(error) if is_saved_disk => tracing::warn!("after a reboot, {error:#}"),
+                        warmed => warmed?,
+                    }
+                }
+                agent.freeze().await
+            })
+            .await
+        };
+        blame_guest(root.template.is_some() || is_saved_disk, &jail, warmed.await).await?;
         // Time for the agent to see the hang-up, so that each clone need not.
         sleep(Duration::from_millis(300)).await;
         while_alive(&jail, BOOT_LIMIT, async {
@@ -81,6 +104,22 @@ impl Factory {
         .await?;
         jail.destroy().await;
         Ok(())
+    }
+
+    /// A bake in the background is of a kernel that has yet to prove itself.
+    async fn await_agent(&self, jail: &Jail, share: Share) -> Result<Agent> {
+        let booted = while_alive(jail, BOOT_LIMIT, Agent::connect(&*self.driver, jail));
+        if share != Share::Background {
+            return booted.await;
+        }
+        let error = tokio::select! {
+            booted = booted => match booted {
+                Ok(agent) => return Ok(agent),
+                Err(error) => error,
+            },
+            error = hang::runs_out_of_time(jail) => error,
+        };
+        Err(hang::with_last_words(jail, error).await)
     }
 
     /// With no journal and no spare superblocks, a new disk is a few blocks that are quick to copy.

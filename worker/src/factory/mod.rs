@@ -5,6 +5,7 @@
 //! ```
 
 mod bake;
+mod hang;
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -21,8 +22,8 @@ use tokio::time::timeout;
 use crate::agent::Agent;
 use crate::egress::Wire;
 use crate::host::JAIL_ROOT;
-use crate::image::{self, Images, Root, Unfit};
-use crate::jail::{Access, Jail, Jails, Limits};
+use crate::image::{Images, Kernel, Root, Unfit};
+use crate::jail::{Access, Jail, Jails, Limits, Share};
 use crate::snapshot::{self, Snapshot, Store, sparse};
 use crate::vmm::{Driver, file};
 use crate::{blocking, host};
@@ -50,13 +51,12 @@ pub struct Factory {
     pub driver: Box<dyn Driver>,
     pub jails: Arc<Jails>,
     pub images: Images,
-    /// Equal on workers that can restore each other's VMs.
-    pub machine: String,
+    fingerprint: String,
     snapshots: Arc<Store>,
     mkfs: PathBuf,
     /// The holes in a saved VM's memory stand for the pages that it has not written.
     has_exact_holes: bool,
-    /// All that a snapshot depends on, apart from its spec.
+    /// All that a snapshot depends on, apart from its spec, its kernel and the machine.
     setting: blake3::Hasher,
     spare_jail: Mutex<Option<Jail>>,
 }
@@ -69,16 +69,7 @@ impl Factory {
         snapshots: Store,
     ) -> Result<Self> {
         let mut setting = blake3::Hasher::new();
-        let machine = mayfly_proto::id::digest(format!(
-            "{:?}",
-            (RECIPE, driver.version(), host::fingerprint())
-        ))[..32]
-            .to_owned();
-        setting
-            .update(machine.as_bytes())
-            .update(images.kernel.digest.as_bytes())
-            .update(images.agent)
-            .update(image::PICK_MODULES.as_bytes());
+        setting.update(images.agent).update(crate::image::PICK_MODULES.as_bytes());
         let has_exact_holes = sparse::has_exact_holes(&jails.folder.path()).unwrap_or(false);
         let (mkfs, snapshots) = (host::require_program("mke2fs")?, Arc::new(snapshots));
         Ok(Self {
@@ -86,12 +77,24 @@ impl Factory {
             driver,
             jails,
             images,
-            machine,
+            fingerprint: host::fingerprint(),
             snapshots,
             mkfs,
             setting,
             spare_jail: Mutex::default(),
         })
+    }
+
+    /// Equal on workers that can restore each other's VMs. It changes with the VMM's version.
+    pub fn machine(&self) -> String {
+        let parts = (RECIPE, self.driver.version(), &self.fingerprint);
+        mayfly_proto::id::digest(format!("{parts:?}"))[..32].into()
+    }
+
+    pub fn default_kind(&self) -> Result<(Spec, Arc<Root>)> {
+        let spec = Spec::default().resolved()?;
+        let root = self.images.built_in(&spec.template)?;
+        Ok((spec, root))
     }
 
     pub fn has_spare_jail(&self) -> bool {
@@ -123,19 +126,29 @@ impl Factory {
         }
     }
 
-    fn limits(&self, spec: &Spec) -> Limits {
+    fn limits(&self, spec: &Spec, share: Share) -> Limits {
         let memory_mib = self.driver.memory_limit_mib(spec);
-        Limits { cpus: spec.cpus, memory_mib, largest_file_mib: spec.disk_mib.max(memory_mib) }
+        Limits {
+            cpus: spec.cpus,
+            memory_mib,
+            largest_file_mib: spec.disk_mib.max(memory_mib),
+            share,
+        }
     }
 
-    pub async fn stage(&self, spec: &Spec, root: &Root) -> Result<Staged> {
-        let snapshot = self.snapshot(spec, root).await?;
+    pub async fn give(&self, jail: &Jail, spec: &Spec, share: Share) -> Result<()> {
+        jail.furnish(&[], Some(self.limits(spec, share))).await
+    }
+
+    pub async fn stage(&self, spec: &Spec, root: &Root, kernel: &Kernel) -> Result<Staged> {
+        let snapshot = self.snapshot(spec, root, kernel, Share::Full).await?;
         self.furnish(self.jail().await?, spec, root, snapshot).await
     }
 
-    /// Like [`Self::stage`], in a jail that the caller has made and has had the driver get ahead in.
+    /// Like [`Self::stage`], on the built-in kernel, in a jail that the driver has got ahead in.
     pub async fn stage_in(&self, jail: Jail, spec: &Spec, root: &Root) -> Result<Staged> {
-        self.furnish(jail, spec, root, self.snapshot(spec, root).await?).await
+        let snapshot = self.snapshot(spec, root, &self.images.kernel, Share::Full).await?;
+        self.furnish(jail, spec, root, snapshot).await
     }
 
     /// A saved VM, as itself or as a copy.
@@ -173,7 +186,7 @@ impl Factory {
             (file::STATE, &snapshot.state, Access::Read),
             (file::DISK, &disk, Access::Write),
         ];
-        jail.furnish(&files, Some(self.limits(spec))).await?;
+        jail.furnish(&files, Some(self.limits(spec, Share::Full))).await?;
         Ok(Staged { jail, snapshot, is_new_machine: true })
     }
 

@@ -1,9 +1,8 @@
 #!/bin/bash
 # Usage: fetch-kernel.sh OUT
 #
-# Unpacks Debian 12's newest 6.12 cloud kernel into the empty folder OUT, without installing it:
-#   vmlinuz, version      the kernel, and its name as `uname -r` prints it
-#   lib/modules/VERSION/  every module, indexed
+# Downloads Debian 12's newest 6.12 cloud kernel into the empty folder OUT, without installing it:
+#   package.deb, version   the package, and its kernel's name as `uname -r` prints it
 set -euo pipefail
 shopt -s inherit_errexit
 umask 022
@@ -18,7 +17,7 @@ die() {
     exit 1
 }
 
-for tool in apt-get apt-cache apt-config dpkg-deb depmod modprobe tar xz; do
+for tool in apt-get apt-cache apt-config dpkg-deb depmod modprobe xz; do
     command -v "$tool" >/dev/null || die "$tool is missing; run ops/setup"
 done
 [[ -r $keyring ]] || die "debian-archive-keyring is missing; run ops/setup"
@@ -55,11 +54,5 @@ version=${package#linux-image-}
 
 echo "mayfly: downloading $package"
 apt-get -qq download "$package" || die "$package did not download"
-dpkg-deb --fsys-tarfile ./*.deb | tar -x --no-same-owner --one-top-level=package
-
-mkdir "$out/lib"
-mv "package/boot/vmlinuz-$version" "$out/vmlinuz"
-mv "$(find package -maxdepth 3 -type d -path '*/lib/modules')" "$out/lib/modules"
+mv ./*.deb "$out/package.deb"
 echo "$version" >"$out/version"
-depmod --config /dev/null --basedir "$out" "$version"
-chmod -R a+rX "$out"

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use mayfly_proto::limits::MIB;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use super::protocol::Limits;
+use super::protocol::{Limits, Share};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
@@ -71,12 +71,17 @@ impl Cgroup {
     pub fn limit(&self, limits: Limits) -> Result<()> {
         let cpus = u64::from(limits.cpus);
         // The VMM's own threads get half a CPU, so that a busy guest is not throttled for its I/O.
-        let quota_us = cpus * PERIOD_US + PERIOD_US / 2;
+        let full_us = cpus * PERIOD_US + PERIOD_US / 2;
+        let (quota_us, quarters) = match limits.share {
+            Share::Full => (full_us, 4 * cpus),
+            Share::Background => (full_us, 1),
+            Share::Trickle => (PERIOD_US / 10, 4),
+        };
         let memory = limits.memory_mib.saturating_mul(MIB);
         self.set("pids.max", cpus + VMM_THREADS)?;
         if self.unified {
             self.set("cpu.max", format!("{quota_us} {PERIOD_US}"))?;
-            self.set("cpu.weight", cpus * 100)?;
+            self.set("cpu.weight", quarters * 25)?;
             self.set("memory.max", memory)?;
             if self.file("memory.swap.max").exists() {
                 self.set("memory.swap.max", 0)?;
@@ -84,7 +89,7 @@ impl Cgroup {
             Ok(())
         } else {
             self.set("cpu.cfs_quota_us", quota_us)?;
-            self.set("cpu.shares", cpus * 1024)?;
+            self.set("cpu.shares", quarters * 256)?;
             self.set("memory.limit_in_bytes", memory)?;
             self.set("memory.swappiness", 0)
         }

@@ -10,7 +10,7 @@
 mod cgroup;
 pub mod helper;
 mod inspection;
-pub(crate) mod installer;
+pub mod installer;
 mod keeper;
 mod launch;
 mod network;
@@ -41,7 +41,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 pub use self::helper::Program;
 pub use self::inspection::Inspection;
-pub use self::protocol::{Access, Ending, FILES, Limits, SOCKETS};
+pub use self::protocol::{Access, Ending, FILES, Limits, SOCKETS, Share};
 use self::protocol::{HelperRequest, KeeperRequest};
 use crate::blocking;
 use crate::egress::Wire;
@@ -112,7 +112,7 @@ impl Jails {
     }
 
     /// This blocks for as long as an install takes, and holds up no jail.
-    pub(crate) fn ask_installer(
+    pub fn ask_installer(
         &self,
         request: &installer::Request,
         fds: &[BorrowedFd],
@@ -331,6 +331,10 @@ impl Jail {
             sleep(pause).await;
             pause = (pause * 9 / 8).min(Duration::from_millis(50));
         }
+    }
+
+    pub async fn kill(&self) -> Result<()> {
+        self.claim.ask_keeper(KeeperRequest::Kill, Vec::new()).await.map(drop)
     }
 
     pub fn is_alive(&self) -> bool {

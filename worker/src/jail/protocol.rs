@@ -48,6 +48,8 @@ pub enum KeeperRequest {
     Listen,
     /// Answered with the files of an `Inspection`. It may first stop the VMM for good.
     Inspect { freeze: bool },
+    /// Ends the VMM, and so has its [`Ending`] written.
+    Kill,
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
@@ -61,6 +63,17 @@ pub struct Limits {
     pub cpus: u32,
     pub memory_mib: u64,
     pub largest_file_mib: u64,
+    pub share: Share,
+}
+
+/// A VM's claim on the host's CPUs.
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
+pub enum Share {
+    Full,
+    /// A quarter of one vCPU's when they are contended, for work that no user waits for.
+    Background,
+    /// A tenth of one CPU at most.
+    Trickle,
 }
 
 /// How a VMM ended.

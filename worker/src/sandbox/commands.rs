@@ -107,6 +107,7 @@ impl Sandbox {
         let name = &self.attempt.sandbox_id;
         let command =
             new.ok_or_else(|| Status::not_found(format!("{name} has no command {id}")))?;
+        self.refuse_if_moving()?;
         if self.is_task() || self.state.borrow().ended.is_some() {
             return Err(Status::failed_precondition(format!("{name} takes no more commands")));
         }

@@ -59,6 +59,15 @@ pub struct Record {
     pub paused: Option<Saved>,
     #[prost(bytes, tag = "16")]
     pub authority_key: Vec<u8>,
+    /// It has been told to pause, so that it can move.
+    #[prost(bool, tag = "20")]
+    pub must_vacate: bool,
+    /// With `paused`: its owner did not ask for that.
+    #[prost(bool, tag = "21")]
+    pub vacated: bool,
+    /// A revocation's deadline is ending it.
+    #[prost(bool, tag = "22")]
+    pub revoked: bool,
 }
 
 #[derive(Clone, Message, PartialEq)]

@@ -8,7 +8,7 @@ use mayfly_proto::limits::{MAX_INLINE_BYTES, MAX_REASON_BYTES};
 use mayfly_proto::membership::Member;
 use mayfly_proto::types::{Exit, Outcome, Outputs};
 use mayfly_proto::{saturate, unix_time};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
 use super::Sandbox;
@@ -20,11 +20,12 @@ use crate::agent::Agent;
 use crate::egress::Uplink;
 use crate::evidence::Locker;
 use crate::host;
-use crate::image::Unfit;
+use crate::image::{Kernels, Unfit};
 use crate::jail::{Claim, Jail};
 use crate::link::News;
 use crate::pool::{Lease, Pool, Ticket};
 use crate::saved::Depot;
+use crate::upgrade::Platform;
 
 /// How long output waits for its caller once the sandbox has ended.
 const OUTPUT_RETENTION: Duration = Duration::from_secs(3600);
@@ -47,6 +48,8 @@ pub struct Surroundings {
     pub uplink: Arc<Uplink>,
     pub locker: Arc<Locker>,
     pub depot: Arc<Depot>,
+    pub kernels: Arc<Kernels>,
+    pub platform: watch::Sender<Platform>,
 }
 
 pub struct Life {
@@ -88,10 +91,20 @@ impl Life {
             Source::New(ticket) => Ok(ticket),
             Source::Spent(exit) => Err(exit),
         };
+        let stay = async {
+            let ticket = source?;
+            let revocation = tokio::select! {
+                // A VM that is taken back after its deadline must not be set going.
+                biased;
+                revocation = sandbox.nears_deadline(around) => revocation,
+                ended = self.occupy(ticket, &mut vm, &courier, around) => return ended,
+            };
+            Err(sandbox.retreat(&revocation, &mut vm, around).await)
+        };
         let mut exit = tokio::select! {
             biased;
             exit = sandbox.stopped() => exit,
-            Err(exit) = async { self.occupy(source?, &mut vm, &courier, around).await } => exit,
+            Err(exit) = stay => exit,
             never = sandbox.witness.keep_testifying(&sandbox.schedulers) => match never {},
         };
         sandbox.state.send_modify(|state| state.remote = None);
@@ -215,6 +228,7 @@ impl Sandbox {
 
     fn end(&self, exit: Exit, outputs: Option<Outputs>, news: &News) {
         let (warm, nothing_ran) = (self.state.borrow().warm, !self.state.borrow().has_vm);
+        let paused = self.state.borrow().paused.clone();
         let ended = Ended {
             attempt: Some(self.attempt.clone()),
             start_us: self.main().map_or(0, |main| main.progress.borrow().start_us),
@@ -223,7 +237,9 @@ impl Sandbox {
             nothing_ran,
             outputs,
             evidence: self.state.borrow().evidence.clone(),
-            paused: self.state.borrow().paused.clone(),
+            vacated: paused.is_some() && self.state.borrow().is_moving,
+            revoked: self.state.borrow().is_revoked,
+            paused,
         };
         if let Err(error) =
             self.journal.append(&Record { ended: Some(ended.clone()), ..Record::default() })

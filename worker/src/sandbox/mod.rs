@@ -15,6 +15,7 @@ mod obtain;
 mod quarantine;
 mod relay;
 mod remote;
+mod retreat;
 mod saving;
 pub mod spool;
 pub mod tenure;
@@ -43,7 +44,7 @@ use self::saving::SaveRequest;
 use crate::agent::Remote;
 use crate::egress::Gate;
 use crate::link::Schedulers;
-use crate::pool::{Pool, Ticket};
+use crate::pool::Ticket;
 use crate::witness::{Halt, Witness};
 
 pub struct Sandbox {
@@ -86,6 +87,10 @@ pub struct State {
     /// The number of the save that is under way.
     saving: Option<u64>,
     is_pausing: bool,
+    must_vacate: bool,
+    /// The pause that is under way, or done, is not its owner's.
+    is_moving: bool,
+    is_revoked: bool,
     pub paused: Option<Saved>,
     evidence: Option<Evidence>,
     pub ended: Option<Ended>,
@@ -129,6 +134,9 @@ impl Sandbox {
             is_stopped: record.is_stopped.unwrap_or_default(),
             saving: None,
             is_pausing: false,
+            must_vacate: record.must_vacate,
+            is_moving: record.vacated,
+            is_revoked: record.revoked,
             paused: record
                 .ended
                 .as_ref()
@@ -159,7 +167,7 @@ impl Sandbox {
         let kernels = [
             assignment.saved.as_ref().filter(|_| !assignment.reboots).map(|saved| &saved.kernel),
             Some(&record.kernel),
-            Some(&around.pool.factory.images.kernel_version),
+            Some(&around.kernels.built_in.version),
         ];
         let kernel = kernels.into_iter().flatten().find(|kernel| !kernel.is_empty()).cloned();
         let sandbox = Self {
@@ -195,8 +203,9 @@ impl Sandbox {
     }
 
     /// From the pool, if nothing must be fetched first.
-    pub fn ticket(&self, pool: &Arc<Pool>) -> Option<Ticket> {
-        self.saved.is_none().then(|| pool.take_known(&self.spec))?
+    pub fn ticket(&self, around: &Surroundings) -> Option<Ticket> {
+        let kernel = around.kernels.find(&self.kernel).ok().filter(|_| self.saved.is_none())?;
+        around.pool.take_known(&self.spec, kernel)
     }
 
     /// A saved VM's commands are known only once it has been restored.

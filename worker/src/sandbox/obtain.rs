@@ -13,7 +13,7 @@ use super::life::{Surroundings, fault};
 use crate::agent::Agent;
 use crate::factory::Vm;
 use crate::image::Root;
-use crate::jail::Jail;
+use crate::jail::{Jail, Share};
 use crate::pool::Ticket;
 use crate::snapshot::Snapshot;
 
@@ -32,11 +32,20 @@ impl Sandbox {
                 (None, Some(saved)) => return self.restore(saved, around).await,
                 (None, None) => {
                     let (root, is_in_demand) = self.root(around).await?;
-                    around.pool.take(&self.spec, root, is_in_demand)
+                    around.pool.take(
+                        &self.spec,
+                        around.kernels.find(&self.kernel)?,
+                        root,
+                        is_in_demand,
+                    )
                 }
             };
             let warm = matches!(ticket, Ticket::Warm(_));
-            Ok((ticket.redeem().await?, Record { warm, ..Record::default() }))
+            let vm = ticket.redeem().await?;
+            if self.template.as_ref().is_some_and(|template| !template.start.is_empty()) {
+                around.pool.factory.give(&vm.jail, &self.spec, Share::Full).await?;
+            }
+            Ok((vm, Record { warm, ..Record::default() }))
         };
         let (Vm { jail, agent, wire }, mut record) = obtained.await.map_err(fault)?;
         record.jail = jail.name().into();
@@ -60,7 +69,7 @@ impl Sandbox {
     async fn restore(&self, saved: &Saved, around: &Surroundings) -> Result<(Vm, Record)> {
         let (factory, depot) = (&around.pool.factory, &around.depot);
         ensure!(
-            self.reboots || saved.machine == factory.machine,
+            self.reboots || saved.machine == factory.machine(),
             "it was saved on another kind of host"
         );
         let root = async {
@@ -80,7 +89,10 @@ impl Sandbox {
                     Exit::because(Outcome::Cancelled, "the sandbox was rebooted")
                 });
             }
-            let bake = async |draft: &Snapshot| factory.bake(&self.spec, &root, draft).await;
+            let kernel = around.kernels.find(&self.kernel)?;
+            let bake = async |draft: &Snapshot| {
+                factory.bake(&self.spec, &root, &kernel, draft, Share::Full).await
+            };
             let snapshot = depot.reboot(saved, &self.spec, &self.schedulers, bake).await?;
             return Ok((factory.restore(&self.spec, &root, snapshot, true).await?, record));
         }

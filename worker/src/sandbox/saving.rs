@@ -76,6 +76,9 @@ impl Sandbox {
             .await
             .ok()
             .and_then(|state| state.paused.clone());
+        if pause {
+            self.refuse_if_moving()?;
+        }
         paused.ok_or_else(|| {
             Status::failed_precondition(format!("{} has ended", self.attempt.sandbox_id))
         })
@@ -95,7 +98,7 @@ impl Sandbox {
             (from(file::MEMORY).await?, from(file::ORIGIN).await?, from(file::TEMPLATE).await?);
         let root = Some(root).filter(|_| self.template.is_none());
         let mut origin = Saved {
-            machine: factory.machine.clone(),
+            machine: factory.machine(),
             kernel: self.kernel.clone(),
             ..self.saved.clone().unwrap_or_default()
         };

@@ -12,9 +12,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::Sandbox;
 use super::collect::Courier;
-use super::journal::Record;
 use super::life::{Life, Machine, Surroundings, fault};
 use super::relay::{self, Job};
+use super::retreat::SAVE_RETRY;
 use super::saving::SaveRequest;
 use super::transcript::Fatal;
 use crate::agent::Agent;
@@ -78,22 +78,30 @@ impl Life {
     ) -> Result<Infallible, Exit> {
         let (sandbox, mut jobs) = (Arc::clone(&self.sandbox), Vec::new());
         let (mut failed_pauses, mut next_try) = (0, Instant::now());
+        let mut next_move = next_try;
         for save in 0.. {
             let agent = match &mut *connection {
                 Some(agent) => agent,
                 none => none.insert(sandbox.reconnect(jail, around).await?),
             };
             sandbox.state.send_modify(|state| {
-                (state.remote, state.saving, state.is_pausing) = (Some(agent.remote()), None, false)
+                (state.remote, state.saving) = (Some(agent.remote()), None);
+                (state.is_pausing, state.is_moving) = (false, false);
             });
+            let mut is_moving = false;
             let request = tokio::select! {
                 biased;
                 request = self.run_commands(jail, agent, &mut jobs) => Some(request?),
                 () = async { sleep_until(next_try).await; sandbox.expires(true).await }, if !sandbox.is_task() => None,
+                () = async { sandbox.is_told_to_vacate().await; sleep_until(next_move).await }, if !sandbox.is_task() => {
+                    is_moving = true;
+                    None
+                }
             };
             let is_pausing = !matches!(request, Some(SaveRequest::Snapshot(_)));
             sandbox.state.send_modify(|state| {
-                (state.remote, state.saving, state.is_pausing) = (None, Some(save), is_pausing)
+                (state.remote, state.saving, state.is_pausing) = (None, Some(save), is_pausing);
+                state.is_moving = is_moving;
             });
             // Input that was on its way is lost, and its senders must start over.
             jobs.iter()
@@ -107,15 +115,13 @@ impl Life {
                 Some(SaveRequest::Pause(reply)) => Some(reply),
                 None => None,
             };
-            let pause = async {
-                let paused = Some(packed?.store(&sandbox.schedulers).await?);
-                sandbox.journal.append(&Record { paused: paused.clone(), ..Record::default() })?;
-                sandbox.state.send_modify(|state| state.paused = paused);
-                anyhow::Ok(())
-            };
-            match (pause.await, reply) {
+            match (sandbox.store_pause(packed).await, reply) {
                 (Ok(()), _) => return Err(paused()),
                 (Err(error), Some(reply)) => drop(reply.send(error)),
+                (Err(error), None) if is_moving => {
+                    tracing::warn!("can't move {} yet: {error:#}", sandbox.attempt.sandbox_id);
+                    next_move = Instant::now() + SAVE_RETRY;
+                }
                 (Err(error), None) if failed_pauses + 1 == PAUSE_TRIES => {
                     return Err(Exit::because(
                         Outcome::Timeout,

@@ -69,7 +69,7 @@ impl Sandbox {
             .map(|halt| halt.exit.clone())
             .or(fault.map(|fault| Exit::because(Outcome::InfraError, fault)));
         if let Some(verdict) = verdict {
-            self.state.send_modify(|state| state.paused = None);
+            self.state.send_modify(|state| (state.paused, state.is_revoked) = (None, false));
             *exit = Exit { run_us: exit.run_us, ..verdict };
         }
         self.witness.report_since(0, exit);

@@ -32,7 +32,7 @@ pub mod file {
 }
 
 const AGENT_SOCKET: &str = "agent";
-const CONTROL_SOCKET: &str = "control";
+pub const CONTROL_SOCKET: &str = "control";
 const DISK_BYTES_PER_SECOND: u64 = 512 << 20;
 
 /// A panic ends the VMM. Huge pages would have a clone copy 2 MiB for each page that it touches.
