@@ -52,3 +52,48 @@ impl Pace {
         state.would_advance(&advance, now_us).then_some(advance)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use mayfly_proto::public::{RolloutPlan, rollout, rollout_step};
+    use mayfly_proto::types::Part;
+    use tokio::sync::mpsc;
+
+    use super::super::post::Session;
+    use super::*;
+    use crate::format::{Rollout, Step, Worker};
+
+    /// Its one worker has 40 ticks to answer in.
+    fn upgrading(part: Part) -> State {
+        let plan = RolloutPlan { part: part.into(), upgrade_ms: Some(1000), ..Default::default() };
+        let step =
+            Step { state: rollout_step::State::Upgrading.into(), worker: 1, ..Step::default() };
+        let mut state = State::default();
+        state.records.workers.insert(1, Worker::default());
+        state.records.rollouts.push(Rollout {
+            plan: Some(plan),
+            state: rollout::State::Paused.into(),
+            steps: vec![step],
+            ..Rollout::default()
+        });
+        state
+    }
+
+    /// The first of a new leader's ticks at which it logs anything.
+    fn first_entry(state: &State, connects_at: u64) -> Option<u64> {
+        let (mut pace, mut posts) = (Pace::default(), [Post::default(), Post::default()]);
+        (0..1000).find(|&tick| {
+            posts[1].session =
+                (tick >= connects_at).then(|| Session::new(1, mpsc::channel(1).0, None));
+            pace.look(state, &posts, tick, u64::MAX).is_some()
+        })
+    }
+
+    #[test]
+    fn a_new_leader_gives_the_full_time_and_for_a_guest_kernel_only_a_session_uses_it_up() {
+        let [host, guest] = [Part::HostKernel, Part::GuestKernel].map(upgrading);
+        assert_eq!([0, 1000].map(|at| first_entry(&host, at)), [Some(INTERVAL + 40); 2]);
+        let seen = [0, 401, 1000].map(|at| first_entry(&guest, at));
+        assert_eq!(seen, [Some(INTERVAL + 40), Some(440), None]);
+    }
+}

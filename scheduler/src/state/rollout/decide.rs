@@ -187,6 +187,9 @@ impl<'a> Look<'a> {
             let cause = match () {
                 () if worker.quarantined => "quarantined",
                 () if worker.lost => "lost",
+                () if worker.upgrading && self.state.is_given_up(*number) => {
+                    "failed its upgrade; uncordon or remove it"
+                }
                 () if worker.upgrading => "upgrading",
                 () if worker.cordoned => "cordoned",
                 () if self.absent.contains(number) => "unreachable",

@@ -160,15 +160,20 @@ impl State {
         self.catch_up(number, effects);
     }
 
-    /// Uncordoning also returns a worker that a rollout has given up on, if nothing is asked of it.
+    /// Whether it is out of service, and no rollout is doing anything about that.
+    pub(super) fn is_given_up(&self, number: u32) -> bool {
+        let worker = &self.records.workers[&number];
+        worker.upgrading
+            && worker.wanted_like(Part::HostKernel).is_none()
+            && self.step_of(number).is_none_or(|place| !self.latest().steps[place].is_busy())
+    }
+
+    /// Uncordoning also returns a worker that has been given up.
     pub(in crate::state) fn cordon(&mut self, cordon: &Cordon) -> Result<(), Status> {
         let number = self.worker_mut(&cordon.worker)?.0;
-        let is_busy =
-            self.step_of(number).is_some_and(|place| self.latest().steps[place].is_busy());
+        let returns = !cordon.cordoned && self.is_given_up(number);
         let worker = self.worker_at(number);
-        worker.cordoned = cordon.cordoned;
-        worker.upgrading &=
-            cordon.cordoned || is_busy || worker.wanted_like(Part::HostKernel).is_some();
+        (worker.cordoned, worker.upgrading) = (cordon.cordoned, worker.upgrading && !returns);
         Ok(())
     }
 }

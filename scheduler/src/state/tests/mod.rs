@@ -2,10 +2,13 @@
 
 mod audit;
 mod egress;
+mod moves;
 mod quarantine;
+mod rollouts;
 mod sandboxes;
 mod scheduling;
 mod templates;
+mod versions;
 
 use mayfly_proto::fleet::{Attempt, Ended, JoinRequest, Member};
 use mayfly_proto::public::change::{Change as Kind, SetGrant, SetTenant};
@@ -168,10 +171,15 @@ impl Fleet {
     }
 
     /// A worker that was lost comes back with this.
+    fn describe(&mut self, number: u32, change: impl FnOnce(&mut WorkerInfo)) {
+        let mut worker = self.state.records.workers[&number].clone();
+        change(worker.info.as_mut().unwrap());
+        let (worker, info) = (worker.name, worker.info);
+        self.apply(Op::Greet(Greet { worker, info, ..Greet::default() })).unwrap();
+    }
+
     fn set_machine(&mut self, number: u32, machine: &str) {
-        let worker = self.state.records.workers[&number].clone();
-        let info = worker.info.map(|info| WorkerInfo { machine: machine.into(), ..info });
-        self.apply(Op::Greet(Greet { worker: worker.name, info, ..Greet::default() })).unwrap();
+        self.describe(number, |info| info.machine = machine.into());
     }
 
     fn submit(&mut self, id: &str, single: Single) {
