@@ -97,6 +97,13 @@ implement! {
     administer(Change) -> Empty;
     create_join_token(JoinTokenRequest) -> JoinToken;
     backup(Empty) -> Replies<BlobPiece>;
+    add_package(types::Package) -> Empty;
+    remove_package(VersionRequest) -> Empty;
+    list_versions(Empty) -> VersionList;
+    revoke(RevokeRequest) -> types::Revocation;
+    start_rollout(StartRolloutRequest) -> Rollout;
+    get_rollout(RolloutRequest) -> Rollout;
+    steer_rollout(SteerRolloutRequest) -> Rollout;
     set_egress(SetEgressRequest) -> Sandbox;
     quarantine_sandbox(QuarantineRequest) -> Sandbox;
     read_evidence(SandboxRequest) -> Replies<BlobPiece>;

@@ -10,7 +10,7 @@
 mod market;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BinaryHeap, HashSet};
 use std::iter::Peekable;
 
 use mayfly_proto::public::Privilege;
@@ -177,22 +177,26 @@ pub fn plan(
 
 /// They hold their part of the quota, and their tenants' grants were checked when they started.
 fn place_moves<'a>(state: &'a State, market: &mut Market<'a>, unix_ms: u64) -> Vec<Placement> {
-    let (mut placements, mut missed) = (Vec::new(), Vec::new());
+    let (mut placements, mut missed, mut hopeless) = (Vec::new(), Vec::new(), HashSet::new());
     for (id, single) in state.waiting_moves().take(MAX_PLACEMENTS) {
-        let (host, _) = state.plan_start(single, state.records.saved_kernel(single), unix_ms);
         let may_emulate = state.records.tenants[&single.tenant].may(Privilege::Emulated, unix_ms);
-        let need = Need { spec: single.spec(), host };
-        if missed.len() >= MAX_MISSES || missed.contains(&(need, may_emulate)) {
+        let (spec, kernel) = (single.spec(), state.records.saved_kernel(single));
+        // Each miss costs a look at every worker, and a worker's sandboxes are mostly alike.
+        let kind = (spec, &single.machine, kernel, may_emulate);
+        if hopeless.contains(&kind) {
             continue;
         }
-        match market.take(need, may_emulate, &single.saved_on, || true) {
-            Some(worker) => {
-                placements.push(Placement { worker, single: id.clone(), ..Placement::default() })
-            }
-            None => missed.push((need, may_emulate)),
+        let need = Need { spec, host: state.plan_start(single, kernel, unix_ms).0 };
+        if let Some(worker) = market.take(need, may_emulate, &single.saved_on, || true) {
+            placements.push(Placement { worker, single: id.clone(), ..Placement::default() });
+        } else {
+            hopeless.insert(kind);
+            missed.push((need, may_emulate));
         }
     }
-    missed.into_iter().for_each(|(need, may_emulate)| market.reserve_for(need, may_emulate));
+    for (need, may_emulate) in missed.into_iter().take(MAX_MISSES) {
+        market.reserve_for(need, may_emulate);
+    }
     placements
 }
 

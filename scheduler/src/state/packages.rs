@@ -4,7 +4,7 @@ use mayfly_proto::software::PARTS;
 use mayfly_proto::types::Package;
 use tonic::Status;
 
-use super::{Effects, State, no_such_blob};
+use super::{Effects, State};
 use crate::format::{Records, StoredPackage};
 
 const MAX_PACKAGES: usize = 256;
@@ -84,6 +84,8 @@ impl State {
         let wanted = self.records.workers[&worker].wanted.iter();
         let mut packages = wanted.filter_map(|wanted| self.records.packages.get(&wanted.version));
         let holder = packages.find(|stored| stored.blobs().any(|blob| blob == digest));
-        holder.map(|stored| stored.tenant.as_str()).ok_or_else(|| no_such_blob(digest))
+        holder.map(|stored| stored.tenant.as_str()).ok_or_else(|| {
+            Status::permission_denied("that blob is in no package that this worker is to run")
+        })
     }
 }

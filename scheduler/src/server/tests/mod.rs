@@ -1,6 +1,7 @@
 //! Real schedulers on loopback, and workers that are only their side of the protocol.
 
 mod audit;
+mod packages;
 mod roles;
 mod secrets;
 mod upgrade;
@@ -131,6 +132,8 @@ impl Node {
             isolation: Isolation::Firecracker.into(),
             templates: vec!["base".into()],
             has_egress: true,
+            machine: "new".into(),
+            kernel: "6.12".into(),
             ..WorkerInfo::default()
         });
         let hello =

@@ -1,21 +1,24 @@
-//! Data of format 1. The fixture holds a scheduler's folder, whose log has a tenant, a task and a
-//! batch after its checkpoint, and the backup that the same release made of that folder.
+//! Data of older formats. Each fixture holds a scheduler's folder, with all that was done in its log
+//! after its checkpoint, and the backup that the same release made of that folder.
+//!
+//! Format 1's has a tenant, a task and a batch. Format 2's has a template, a paused sandbox and its
+//! snapshot, and what format 3 records differently: a reboot, the kill of a paused sandbox, evidence,
+//! and a task whose worker changed its kernel.
 
 use std::fs;
 use std::process::Command;
 
 use mayfly_proto::fleet::FileSpan;
+use mayfly_proto::public::{ResumeRequest, RevokeRequest};
 
 use super::*;
 use crate::format::Note;
 
-/// As the fixture's roster has it. A lone scheduler never dials it.
-const ADDRESS: &str = "127.0.0.1:45047";
-
 /// The folder, and the backup.
-fn fixture() -> (TempDir, Vec<u8>) {
+fn fixture(format: u32) -> (TempDir, Vec<u8>) {
     let dir = tempfile::tempdir().unwrap();
-    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/src/server/tests/format-1.tar.gz");
+    let archive =
+        &format!("{}/src/server/tests/format-{format}.tar.gz", env!("CARGO_MANIFEST_DIR"));
     let tar = |arguments: &[&str]| {
         let mut tar = Command::new("tar");
         let output =
@@ -28,9 +31,21 @@ fn fixture() -> (TempDir, Vec<u8>) {
     (dir, backup)
 }
 
-async fn check_upgraded(node: &Node) {
-    eventually(|| node.scheduler.state().is_upgraded()).await;
-    assert_eq!(fs::read_to_string(node.dir.path().join("format")).unwrap(), "2\n");
+/// One on the folder, and one restored from the backup. `address` is in the folder's roster, and a
+/// lone scheduler never dials it.
+async fn upgraded(format: u32, address: &str) -> [Node; 2] {
+    let (dir, backup) = fixture(format);
+    let (listener, real_address) = listen();
+    let opened = Node::open(dir, "scheduler-1", None, (listener, address.into())).await;
+    let nodes = [Node { address: real_address, ..opened }, Node::restore(&backup).await];
+    for node in &nodes {
+        eventually(|| node.scheduler.state().has_rollouts()).await;
+        assert_eq!(fs::read_to_string(node.dir.path().join("format")).unwrap(), "3\n");
+    }
+    nodes
+}
+
+async fn check_format_1(node: &Node) {
     let actions =
         node.audit(AuditQuery::default()).await.unwrap().into_iter().map(|one| one.action);
     assert_eq!(Vec::from_iter(actions), ["upgrade"]);
@@ -47,21 +62,55 @@ async fn check_upgraded(node: &Node) {
     assert_eq!(finished.outputs.unwrap().stdout.unwrap().data, "single\n");
 }
 
+async fn check_format_2(node: &Node) {
+    let records = node.audit(AuditQuery::default()).await.unwrap();
+    assert_eq!(records.iter().filter(|one| one.kind_name() == "started").count(), 5);
+    assert_eq!(records.last().unwrap().detail, "format 3");
+    let id = {
+        let state = node.scheduler.state();
+        let tenant = &state.records.tenants[DEFAULT_TENANT];
+        let (id, snapshot) = tenant.snapshots.first_key_value().unwrap();
+        assert_eq!(state.snapshot_view(id, snapshot).kernel, "6.1");
+        assert_eq!(state.sandbox_view(&snapshot.sandbox_id).unwrap().kernel, "6.1");
+        assert!(tenant.templates.contains_key("tools"));
+        snapshot.sandbox_id.clone()
+    };
+
+    // The only worker that has its machine is gone, so it boots its disk on a new one.
+    node.administer(Kind::RemoveNode("worker-1".into())).await;
+    let worker = node.join_worker("worker-2").await;
+    let mut orders = node.session(&worker, "worker.test:1", Vec::new()).await.unwrap();
+    let resume = Op::Resume(ResumeRequest { id, ..ResumeRequest::default() });
+    node.scheduler.propose("", resume).await.unwrap();
+    let assignment = loop {
+        if let Some(assignment) = next(&mut orders).await.assign.pop() {
+            break assignment;
+        }
+    };
+    assert!(assignment.reboots && assignment.saved.is_some() && assignment.template.is_some());
+    assert_eq!(assignment.kernel, "6.12");
+}
+
 #[test]
-fn the_old_log_replays_to_the_same_bytes() {
-    let ((dir, old), mut new) = (fixture(), Vec::new());
-    crate::backup::from_folder(dir.path(), &mut new).unwrap();
-    // The heading, and the frame that holds the version.
-    let start = "mayfly backup\n".len() + crate::frame::HEADER + 2;
-    assert!(old[start..] == new[start..]);
-    assert_eq!(fs::read_to_string(dir.path().join("format")).unwrap(), "1\n");
+fn an_old_log_replays_to_the_same_bytes() {
+    for format in [1, 2] {
+        let ((dir, old), mut new) = (fixture(format), Vec::new());
+        crate::backup::from_folder(dir.path(), &mut new).unwrap();
+        // The heading, and the frame that holds the version.
+        let start = "mayfly backup\n".len() + crate::frame::HEADER + 2;
+        assert!(old[start..] == new[start..], "format {format}");
+        assert_eq!(fs::read_to_string(dir.path().join("format")).unwrap(), format!("{format}\n"));
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_old_folder_and_an_old_backup_are_upgraded() {
-    let (dir, backup) = fixture();
-    check_upgraded(&Node::open(dir, "scheduler-1", None, (listen().0, ADDRESS.into())).await).await;
-    check_upgraded(&Node::restore(&backup).await).await;
+    for node in upgraded(1, "127.0.0.1:45047").await {
+        check_format_1(&node).await;
+    }
+    for node in upgraded(2, "127.0.0.1:45147").await {
+        check_format_2(&node).await;
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -75,4 +124,16 @@ async fn until_the_upgrade_nothing_is_proposed_that_an_old_leader_would_garble()
         assert!(refusal.code() == Code::Unavailable && refusal.message().contains("upgrading"));
     }
     node.join_worker("worker").await;
+
+    node.scheduler.shared_state().write().records.format = 2;
+    node.scheduler.propose("", Op::Note(Note::default())).await.unwrap();
+    for op in [
+        Op::AddPackage(Default::default()),
+        Op::RemovePackage(String::new()),
+        Op::Revoke(RevokeRequest::default()),
+        Op::StartRollout(Default::default()),
+        Op::SteerRollout(Default::default()),
+    ] {
+        assert_eq!(code(node.scheduler.propose("", op).await), Code::Unavailable);
+    }
 }

@@ -7,7 +7,7 @@ use super::templates::bundle;
 use super::*;
 use crate::format::{Named, Source, TakeSnapshot};
 
-fn brief() -> Single {
+pub fn brief() -> Single {
     Single { lifetime_ms: 1000, ..sandbox(spec(1)) }
 }
 
@@ -15,7 +15,7 @@ fn saved(blob: &str) -> Option<Saved> {
     Some(Saved { machine: "m".into(), memory: vec![bundle(blob)], ..Saved::default() })
 }
 
-fn failure() -> Ended {
+pub fn failure() -> Ended {
     let exit = Some(Exit::because(Outcome::InfraError, "no disk"));
     Ended { exit, nothing_ran: true, ..Ended::default() }
 }
@@ -33,7 +33,7 @@ impl Fleet {
     }
 
     /// With no end, that it is ready.
-    fn tell(&mut self, id: &str, ended: Option<Ended>) {
+    pub fn tell(&mut self, id: &str, ended: Option<Ended>) {
         let latest = self.state.records.singles[id].latest.clone().unwrap();
         let attempt = Attempt { sandbox_id: id.into(), number: latest.number };
         let mut hear = Hear { worker: latest.worker, ..Hear::default() };
@@ -44,18 +44,18 @@ impl Fleet {
         self.apply(Op::Hear(hear)).unwrap();
     }
 
-    fn resume(&mut self) -> String {
+    pub fn resume(&mut self) -> String {
         self.apply(Op::Resume(ResumeRequest { id: "s".into(), ..ResumeRequest::default() }))
             .unwrap();
         self.place()
     }
 
-    fn kill(&mut self, id: &str) {
+    pub fn kill(&mut self, id: &str) {
         self.apply(Op::Stop(Stop { id: id.into(), reason: "killed".into() })).unwrap();
     }
 
     #[track_caller]
-    fn assert_paused(&self, setback: &str) {
+    pub fn assert_paused(&self, setback: &str) {
         assert_eq!(self.state.sandbox_view("s").unwrap().state(), SandboxState::Paused);
         assert_eq!(self.state.records.singles["s"].setback, setback);
     }
@@ -90,6 +90,8 @@ fn a_resume_prefers_its_worker_and_needs_its_machine() {
     fleet.set_machine(2, "other");
     assert_eq!(fleet.place(), "s@3");
     fleet.tell("s", Some(failure()));
+    // In later formats it would boot its disk.
+    fleet.state.records.format = 2;
     fleet.set_machine(3, "other");
     fleet.submit("y", brief());
     assert_eq!(fleet.place(), "y@2");
@@ -179,7 +181,8 @@ fn copies_and_snapshots_each_hold_what_they_came_from() {
     let source = Some(Source { id: "s".into(), saved: saved("p"), worker: "w1".into() });
     let spec = Some(fleet.pinned("t"));
     let copy = Single { spec: spec.clone(), machine: "m".into(), ..brief() };
-    let room = |fleet: &Fleet, count| fleet.state.check_room_for(&copy, count, 0).is_ok();
+    let room =
+        |fleet: &Fleet, count| fleet.state.check_room_for(&copy, copy.host(), count, 0).is_ok();
     assert_eq!([room(&fleet, 8), room(&fleet, 9)], [true, false]);
     let (id, single, siblings) = ("c1".into(), Some(copy.clone()), vec!["c2".into()]);
     let fork = Submit { id, single, source: source.clone(), siblings, checked_through: 0 };
