@@ -21,6 +21,7 @@ mod cluster {
     mod object_store;
     mod quotas;
     mod replicas;
+    mod rollouts;
     mod sandboxes;
     mod secrets;
     mod templates;
@@ -38,6 +39,12 @@ mod containment {
     mod policy;
     mod secrets;
     mod tripwires;
+}
+
+/// What rollouts do to workers' hosts. It needs root or sudo.
+mod hosts {
+    mod reboots;
+    mod trust;
 }
 
 mod contract {

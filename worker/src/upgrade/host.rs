@@ -30,7 +30,12 @@ impl Installer {
         ];
         let parts = allowed.into_iter().filter_map(|(part, is_allowed)| is_allowed.then_some(part));
         let installer = Self { jails: Arc::clone(jails), parts: parts.collect(), firecracker };
-        installer.read_release()?;
+        installer.read_release().with_context(|| {
+            let kept = jails.home.display();
+            format!(
+                "to use the Firecracker on PATH, delete {kept}.firecracker; a rollout's is unfit"
+            )
+        })?;
         Ok(installer)
     }
 

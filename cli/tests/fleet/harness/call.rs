@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::io::{Read, Seek, Write};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -13,10 +13,13 @@ use serde_json::Value;
 
 use super::eventually;
 
+pub fn binary() -> PathBuf {
+    std::env::var_os("MAYFLY_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_mayfly").into()).into()
+}
+
 /// The binary with these space-separated arguments, and no fleet in its environment.
 pub fn mayfly(words: &str) -> Call {
-    let binary = std::env::var_os("MAYFLY_TEST_BINARY");
-    let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_mayfly").into()));
+    let mut command = Command::new(binary());
     command.args(words.split_whitespace());
     command.env_remove("MAYFLY_URL").env_remove("MAYFLY_API_KEY").env_remove("MAYFLY_CA");
     command.env_remove("MAYFLY_UPSTREAM_PROXY");

@@ -74,12 +74,10 @@ impl Cluster {
 
     /// Not yet started, like [`Self::worker`].
     pub fn scheduler(&mut self, name: &str, options: &str) -> &mut Node {
+        let options = format!("{} {options}", self.scheduler_options);
         let fleet =
             if options.contains("--fleet-listen") { "" } else { "--fleet-listen 127.0.0.1:0" };
-        self.enlist(
-            name,
-            format!("scheduler --listen 127.0.0.1:0 {fleet} {} {options}", self.scheduler_options),
-        )
+        self.enlist(name, format!("scheduler --listen 127.0.0.1:0 {fleet} {options}"))
     }
 
     pub fn worker(&mut self, name: &str, slots: u32, options: &str) -> &mut Node {

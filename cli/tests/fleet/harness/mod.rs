@@ -9,6 +9,7 @@ mod image;
 mod internet;
 mod kernels;
 mod lab;
+pub mod metal;
 mod node;
 mod probe;
 mod terminal;
@@ -22,7 +23,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 pub use batch::{by_id, lines, scripts};
-pub use call::{Call, Process, mayfly};
+pub use call::{Call, Finished, Process, binary, mayfly};
 pub use cluster::Cluster;
 pub use fleet::{Fleet, isolation};
 pub use host::{Footprint, files_holding, is_alive};
@@ -39,9 +40,13 @@ pub use web::{Wire, curl};
 pub const SMALL: &str = "--cpus 2 --memory 256M --disk 64M";
 
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
     // Long enough to bake a snapshot on a busy machine, which for Firecracker may be emulated too.
-    let deadline = Duration::from_secs(if isolation() == "emulated" { 90 } else { 400 });
+    within(Duration::from_secs(if isolation() == "emulated" { 90 } else { 400 }), what, holds);
+}
+
+#[track_caller]
+pub fn within(deadline: Duration, what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
         assert!(start.elapsed() < deadline, "gave up waiting until {what}");

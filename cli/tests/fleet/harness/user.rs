@@ -71,7 +71,7 @@ impl User {
     #[track_caller]
     pub fn sandbox(&self, options: &str) -> Sandbox {
         let printed = self.mayfly(&format!("sandbox create {options}")).ok();
-        Sandbox { owner: self.clone(), id: printed.strip_suffix('\n').expect("one line").into() }
+        Sandbox::of(self, printed.strip_suffix('\n').expect("one line"))
     }
 }
 
@@ -82,6 +82,10 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    pub fn of(owner: &User, id: &str) -> Self {
+        Self { owner: owner.clone(), id: id.into() }
+    }
+
     pub fn exec(&self, options: &str, script: &str) -> Call {
         self.call("exec", options).script(script)
     }

@@ -51,6 +51,9 @@ pin_default() {
     sync
 }
 
+# With no install behind it, the host boots as it always has.
+[[ $action != confirm || -e $settings ]] || exit 0
+
 for tool in apt-get update-grub grub-editenv grub-reboot grub-set-default reboot; do
     type -P "$tool" >/dev/null || die "this host has no $tool; give its worker a --host-kernel-step"
 done

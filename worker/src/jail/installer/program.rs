@@ -17,8 +17,8 @@ const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 const KEPT: [&str; 4] = ["APT_CONFIG", "http_proxy", "https_proxy", "no_proxy"];
 /// In the helper's home. It holds all that the last program printed.
 const LOG: &str = "install.log";
-/// The end of that goes into a rollout's reason.
-const TAIL_BYTES: u64 = 600;
+/// The end of that goes into a rollout's reason, which is cut off at `MAX_REASON_BYTES`.
+const TAIL_BYTES: u16 = 600;
 /// How `timeout` exits when it has had to step in.
 const TIMED_OUT: i32 = 124;
 
@@ -75,16 +75,17 @@ impl Programs {
     /// As one line.
     fn tail(&self) -> Result<String> {
         let (mut log, mut bytes) = (File::open(&self.log)?, Vec::new());
-        let skipped =
-            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
-        log.take(TAIL_BYTES).read_to_end(&mut bytes)?;
+        let start = log.metadata()?.len().saturating_sub(TAIL_BYTES.into());
+        log.seek(SeekFrom::Start(start))?;
+        log.take(TAIL_BYTES.into()).read_to_end(&mut bytes)?;
         let text = String::from_utf8_lossy(&bytes);
         let lines = text.split(char::is_control).map(str::trim).filter(|line| !line.is_empty());
         let tail = Vec::from_iter(lines).join(" | ");
-        Ok(match (skipped, tail.is_empty()) {
-            (0, true) => "it printed nothing".into(),
-            (0, false) => tail,
-            _ => format!("...{tail} (all of it is in {})", self.log.display()),
+        let cut = tail.ceil_char_boundary(tail.len().saturating_sub(TAIL_BYTES.into()));
+        Ok(match (start, cut) {
+            (0, 0) if tail.is_empty() => "it printed nothing".into(),
+            (0, 0) => tail,
+            _ => format!("...{} (all of it is in {})", &tail[cut..], self.log.display()),
         })
     }
 }
