@@ -21,6 +21,19 @@ pub fn follow_chain(state: &State, blocks: impl Iterator<Item = Bytes>) -> Vec<A
     records
 }
 
+/// The milestone that a record shows, if any.
+pub fn turn_of_rollout(record: &AuditRecord) -> Option<&'static str> {
+    Some(match record.action.as_str() {
+        "evict" if !record.id.is_empty() => "a rollout evicts",
+        "rollout-halted" => "a rollout halts",
+        "rollout-rolled-back" => "a rollback",
+        "rollout-rolling-back" if record.detail.contains("attempts") => "a gate shut by crashes",
+        "rollout-rolling-back" if record.detail.contains("revoked") => "a revoked target",
+        "upgrade-worker" if record.id.is_empty() => "an upgrade outside a rollout",
+        _ => return None,
+    })
+}
+
 /// Every run has its start, its sightings once each and in order, and then its end.
 pub fn check_complete(
     records: &[AuditRecord],

@@ -12,6 +12,7 @@ use super::audit;
 use super::clients::QUOTA_VMS;
 use super::node::Node;
 use super::sleepers::{Diary, SLEEPER};
+use super::software::Outages;
 use crate::format::Finished;
 use crate::format::command::Op;
 use crate::frame;
@@ -25,6 +26,11 @@ pub struct Ledger {
     /// Things that a good set of runs makes happen.
     pub milestones: BTreeSet<&'static str>,
     pub sleepers: Diary,
+    pub outages: Outages,
+    /// What a bad version has crashed.
+    pub crashed: BTreeSet<String>,
+    /// The last entry that was checked, and the workers that rollouts had taken by then.
+    taken: (u64, BTreeSet<u32>),
     acknowledged: BTreeSet<String>,
     /// Refused, though an earlier try of the same request may yet get through.
     doubtful: BTreeSet<String>,
@@ -73,6 +79,7 @@ impl Ledger {
         // A replica that lags may stop at an entry that the others passed in one step.
         if self.states.keys().next_back() == Some(&index) {
             self.sleepers.check_state(state, &mut self.milestones);
+            self.check_budget(index, state);
         }
         for (&number, worker) in &state.records.workers {
             let capacity = worker.info.as_ref().and_then(|info| info.capacity).unwrap_or_default();
@@ -88,6 +95,23 @@ impl Ledger {
         );
         if !state.records.revoked_schedulers.is_empty() {
             self.milestones.insert("a member left");
+        }
+    }
+
+    /// By the state's own flags. These cover what [`Outages`] can't see: drains, and recent losses.
+    fn check_budget(&mut self, index: u64, state: &State) {
+        let workers = &state.records.workers;
+        let taken =
+            workers.iter().filter(|(_, worker)| worker.upgrading).map(|(&number, _)| number);
+        let (last, before) = std::mem::replace(&mut self.taken, (index, taken.collect()));
+        let known = workers.values().filter(|one| one.info.is_some());
+        let out = known.clone().filter(|one| one.upgrading || one.cordoned || one.lost).count();
+        let took_serving = self.taken.1.difference(&before).any(|number| !workers[number].cordoned);
+        let allowed = self.outages.allowed;
+        assert!(self.taken.1.len() <= allowed, "rollouts have taken {:?}", self.taken.1);
+        if took_serving && index == last + 1 {
+            assert!(out <= allowed, "a rollout has left {out} workers out, and {allowed} may be");
+            assert!(out < known.count().max(2), "a rollout has taken the last worker");
         }
     }
 
@@ -126,6 +150,7 @@ impl Ledger {
         if records.iter().any(|record| record.sighting.is_some() && record.tenant.is_empty()) {
             self.milestones.insert("late testimony");
         }
+        self.milestones.extend(records.iter().filter_map(audit::turn_of_rollout));
         audit::check_complete(&records, (&self.acknowledged, &self.doubtful), &self.runs);
         assert!(
             *self.archive.get_or_insert(hasher.finalize()) == hasher.finalize(),
@@ -137,6 +162,8 @@ impl Ledger {
             match result.exit.unwrap().outcome() {
                 Outcome::Exited => assert_eq!(outputs.unwrap().stdout.unwrap().data, result.id),
                 Outcome::InfraError => drop(self.milestones.insert("an infra_error")),
+                Outcome::Crashed => assert!(self.crashed.contains(&result.id.replace('/', "-"))),
+                Outcome::Timeout => assert!(self.sleepers.moved.contains(&result.id)),
                 outcome => assert_eq!(outcome, Outcome::Cancelled),
             }
             assert!(

@@ -14,7 +14,8 @@ use tonic::Code;
 
 use super::World;
 use super::node::Node;
-use super::sleepers;
+use super::operator::Operator;
+use super::sleepers::{self, KILLED, LIFETIME_MS};
 use super::worker::Worker;
 use crate::format::command::Op;
 use crate::format::{AddTasks, Batch, Decide, JoinToken, Run, Single, Stop, Submit};
@@ -47,6 +48,8 @@ pub struct Clients {
     /// The first sets the fleet up, and no other starts before it is through.
     scripts: Vec<Script>,
     is_set_up: bool,
+    /// With the script that it waits for.
+    operator: Option<(Operator, Option<Script>)>,
     count: u32,
     workers: Vec<String>,
     /// Schedulers' names by Raft id, and those that have been asked to leave.
@@ -62,7 +65,7 @@ fn script(ops: impl IntoIterator<Item = Op>) -> Script {
     }
 }
 
-fn administer(change: Kind) -> Op {
+pub fn administer(change: Kind) -> Op {
     Op::Administer(Change { change: Some(change) })
 }
 
@@ -101,7 +104,13 @@ fn printing(text: String) -> Option<Command> {
 }
 
 impl Clients {
-    pub fn new(replicas: u32, workers: &[Worker]) -> Self {
+    /// `joining` are the workers that the fleet does not start with.
+    pub fn new(
+        replicas: u32,
+        workers: &[Worker],
+        joining: usize,
+        operator: Option<Operator>,
+    ) -> Self {
         let quota = Some(Quota { vms: QUOTA_VMS, ..Quota::default() });
         let mut ops = vec![administer(Kind::SetTenant(SetTenant {
             name: "two".into(),
@@ -110,16 +119,19 @@ impl Clients {
             reactions: None,
         }))];
         ops.extend(TENANTS.map(grant_egress));
-        ops.extend(workers.iter().map(|worker| token(worker.caller.name.as_str(), Role::Worker)));
+        ops.extend(TENANTS.map(sleepers::store_blob));
+        let joining = &workers[..joining];
+        ops.extend(joining.iter().map(|worker| token(worker.caller.name.as_str(), Role::Worker)));
         ops.extend((2..=replicas).flat_map(|number| {
             [token(&format!("scheduler-{number}"), Role::Scheduler), join_scheduler(number)]
         }));
-        ops.extend(workers.iter().map(|Worker { caller, .. }| {
+        ops.extend(joining.iter().map(|Worker { caller, .. }| {
             join(Role::Worker, caller.name.to_string(), caller.public_key.clone())
         }));
         Self {
             scripts: vec![script(ops)],
             is_set_up: false,
+            operator: operator.map(|operator| (operator, None)),
             count: 10,
             workers: workers.iter().map(|worker| worker.caller.name.to_string()).collect(),
             members: [(1, "scheduler-1".into())].into(),
@@ -129,16 +141,39 @@ impl Clients {
     }
 
     pub fn are_done(&self) -> bool {
-        self.scripts.is_empty()
+        self.scripts.is_empty() && self.operator.is_none()
     }
 
     pub fn keeps(&self, id: u64) -> bool {
         !self.leaving.contains(&id)
     }
 
+    pub fn operate(
+        &mut self,
+        world: &mut World,
+        nodes: &mut BTreeMap<u64, Node>,
+        workers: &mut [Worker],
+    ) {
+        let Some((mut operator, mut awaited)) = self.operator.take_if(|_| self.is_set_up) else {
+            return;
+        };
+        if let Some(script) = &mut awaited {
+            self.advance(script, world, nodes);
+            awaited.take_if(|script| script.steps.is_empty());
+        } else if world.rng.random_bool(0.04) {
+            let latest = world.ledger.states.keys().next_back().copied();
+            let mut replicas = nodes.values().filter_map(|node| node.replica.as_ref());
+            let current = replicas.find(|replica| Some(replica.applied.0) == latest);
+            let ops = current.map(|replica| operator.act(&replica.state.read(), workers, world));
+            awaited = ops.filter(|ops| !ops.is_empty()).map(script);
+        }
+        self.operator = (!operator.is_done).then_some((operator, awaited));
+    }
+
     pub fn run(&mut self, world: &mut World, nodes: &mut BTreeMap<u64, Node>) {
         self.is_set_up |= self.scripts.is_empty();
-        if self.is_set_up && world.is_faulty() && world.rng.random_bool(0.05) {
+        let demand = if world.is_large() { 0.2 } else { 0.05 };
+        if self.is_set_up && world.is_faulty() && world.rng.random_bool(demand) {
             let script = self.invent(world, nodes);
             self.scripts.push(script);
         }
@@ -178,10 +213,11 @@ impl Clients {
             Err(TryRecvError::Empty) if world.now < call.since + PATIENCE_MS => return,
             Ok(Err(refusal)) if refusal.code() != Code::Unavailable => {
                 // A repeated request finds that its task has ended, or that its node has been removed.
-                // A sandbox that was seen paused may have ended too.
+                // A sandbox that was seen paused may have ended too, and so may a rollout.
                 let is_late = matches!(&script.steps[0], Step::Write(op) if match &**op {
                     Op::Submit(fork) => fork.source.is_some() && refusal.code() == Code::NotFound,
-                    op => matches!(op, Op::Resume(_)) && refusal.code() == Code::FailedPrecondition,
+                    Op::Administer(_) => refusal.message().contains("there is no worker"),
+                    op => matches!(op, Op::Resume(_) | Op::SteerRollout(_) | Op::StartRollout(_)) && refusal.code() == Code::FailedPrecondition,
                 });
                 is_refused = is_late;
                 assert!(
@@ -218,7 +254,7 @@ impl Clients {
         let mut spec =
             || Spec { cpus: rng.random_range(1..=2), ..spec.clone() }.resolved().unwrap();
         let shapes = vec![spec(), spec()];
-        let reason = "the caller has changed its mind".to_owned();
+        let reason = KILLED.to_owned();
         match rng.random_range(0..100) {
             0..12 => script(sleepers::create(self.count, tenant, shapes[0].clone())),
             12..70 => {
@@ -230,6 +266,7 @@ impl Clients {
                     spec: shapes.into_iter().next(),
                     command: printing(id.clone()).filter(|_| kind != "sandbox"),
                     inputs: (kind == "collected").then(Inputs::default),
+                    lifetime_ms: LIFETIME_MS,
                     priority: rng.random_range(-1..=1),
                     ..Single::default()
                 };

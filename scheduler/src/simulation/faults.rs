@@ -27,7 +27,9 @@ pub fn inject(world: &mut World, nodes: &mut BTreeMap<u64, Node>, workers: &mut 
     let victim = leader
         .filter(|_| world.rng.random())
         .unwrap_or(*ids.iter().choose(&mut world.rng).unwrap());
-    let worker = workers.iter_mut().choose(&mut world.rng).unwrap();
+    // In a large fleet, a rack at a time.
+    let rack =
+        workers.chunks_mut(1 + usize::from(world.fleet) / 100).choose(&mut world.rng).unwrap();
     let node = nodes.get_mut(&victim).unwrap();
     match world.rng.random_range(0..14) {
         0 | 1 => {
@@ -46,15 +48,17 @@ pub fn inject(world: &mut World, nodes: &mut BTreeMap<u64, Node>, workers: &mut 
             world.cuts = pairs.filter(|_| world.rng.random_bool(0.3)).collect();
         }
         8 | 9 => world.cuts.clear(),
-        10 => worker.hang_up(),
-        11 => worker.away_until = until,
-        12 => {
-            worker.hang_up();
-            worker.away_until = until;
-        }
-        _ => {
-            worker.reboot(world);
-            worker.away_until = until;
+        fault => {
+            for worker in rack {
+                match fault {
+                    10 | 12 => worker.hang_up(),
+                    11 => {}
+                    _ => worker.reboot(world),
+                }
+                if fault != 10 {
+                    worker.away_until = until;
+                }
+            }
         }
     }
 }

@@ -1,8 +1,8 @@
 //! The real replica and state machine, in a world that one seed decides entirely.
 //!
 //! For a while, replicas and workers crash, stall and lose unsynced writes, the network splits,
-//! drops, repeats and reorders, clocks jump, and members come and go. Then the faults stop, and all
-//! that was acknowledged must finish.
+//! drops, repeats and reorders, clocks jump, and members come and go. Meanwhile an operator rolls out
+//! kernels, some of them bad. Then the faults stop, and all that was acknowledged must finish.
 //!
 //! `MAYFLY_SEEDS=A..B` picks the seeds.
 
@@ -10,12 +10,16 @@ mod audit;
 mod checks;
 mod clients;
 mod faults;
+mod link;
 mod node;
+mod operator;
 mod sleepers;
+mod software;
 mod witness;
 mod worker;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Range, RangeInclusive};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rand::rngs::StdRng;
@@ -24,10 +28,15 @@ use rand::{RngExt, SeedableRng};
 use self::checks::Ledger;
 use self::clients::Clients;
 use self::node::{Node, Packet};
+use self::operator::Operator;
 use self::worker::Worker;
+use crate::format::{Records, Rollout};
 
 const STEP_MS: u64 = 5;
 const FAULTY_MS: u64 = 10_000;
+const LARGE_FLEET: u16 = 1000;
+/// Long enough for a rollout to get through several waves.
+const LARGE_FAULTY_MS: u64 = 25_000;
 const RECOVERY_MS: u64 = 120_000;
 
 /// A promise that the world can be made to break, to show that the checks would notice.
@@ -41,6 +50,8 @@ enum Sabotage {
 struct World {
     rng: StdRng,
     now: u64,
+    /// How many workers there are at first.
+    fleet: u16,
     sabotage: Option<Sabotage>,
     /// By time of arrival and a tie-breaker: the sender, the receiver and the packet.
     in_flight: BTreeMap<(u64, u64), (u64, u64, Packet)>,
@@ -52,8 +63,16 @@ struct World {
 }
 
 impl World {
+    fn is_large(&self) -> bool {
+        self.fleet == LARGE_FLEET
+    }
+
+    fn faults_end(&self) -> u64 {
+        if self.is_large() { LARGE_FAULTY_MS } else { FAULTY_MS }
+    }
+
     fn is_faulty(&self) -> bool {
-        self.now < FAULTY_MS
+        self.now < self.faults_end()
     }
 
     fn misfortune(&mut self) -> bool {
@@ -81,15 +100,24 @@ struct Simulation {
 
 impl Simulation {
     fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
+        Self::sized(seed, 1..=6, sabotage)
+    }
+
+    fn sized(seed: u64, fleet: RangeInclusive<u16>, sabotage: Option<Sabotage>) -> Self {
         let mut rng = StdRng::seed_from_u64(seed);
-        let (replicas, workers) =
-            ([1, 3, 3, 3, 5][rng.random_range(..5usize)], rng.random_range(1..=4));
+        let (replicas, fleet) =
+            ([1, 3, 3, 3, 5][rng.random_range(..5usize)], rng.random_range(fleet));
         let mischief = [0.0, 0.005, 0.02, 0.08][rng.random_range(..4usize)];
         let (in_flight, cuts, ledger) = Default::default();
-        let mut world = World { rng, now: 0, sabotage, in_flight, cuts, mischief, ledger };
-        let workers: Vec<_> = (0..workers).map(|number| Worker::new(number, &mut world)).collect();
-        let clients = Clients::new(replicas, &workers);
-        Self { nodes: [(1, Node::founder(&mut world))].into(), world, workers, clients }
+        let mut world = World { rng, now: 0, fleet, sabotage, in_flight, cuts, mischief, ledger };
+        let workers: Vec<_> = (0..fleet).map(|number| Worker::new(number, &mut world)).collect();
+        let has_operator = world.is_large() || world.rng.random_bool(0.8);
+        let operator = has_operator.then(|| Operator::new(&mut world));
+        // Joining one by one would outlast the faults.
+        let joining = if world.is_large() { 0 } else { workers.len() };
+        let clients = Clients::new(replicas, &workers, joining, operator);
+        let founder = Node::founder(&mut world, &workers[joining..]);
+        Self { nodes: [(1, founder)].into(), world, workers, clients }
     }
 
     fn step(&mut self) {
@@ -108,14 +136,16 @@ impl Simulation {
         }
         workers.iter_mut().for_each(|worker| worker.run(world, nodes));
         clients.run(world, nodes);
+        clients.operate(world, nodes, workers);
     }
 
     /// Panics at the first broken promise.
     fn run(mut self) -> Ledger {
         while self.world.is_faulty() || !self.is_at_rest() {
             assert!(
-                self.world.now < FAULTY_MS + RECOVERY_MS,
-                "no progress after the faults stopped"
+                self.world.now < self.world.faults_end() + RECOVERY_MS,
+                "no progress after the faults stopped: {:.4000}",
+                self.what_is_left()
             );
             self.step();
         }
@@ -123,6 +153,16 @@ impl Simulation {
             self.world.ledger.check_results(node);
         }
         self.world.ledger
+    }
+
+    fn what_is_left(&self) -> String {
+        let replicas = self.nodes.values().filter_map(|node| node.replica.as_ref());
+        let state = replicas.max_by_key(|replica| replica.applied).unwrap().state.read();
+        let Records { singles, rollouts, workers, .. } = &state.records;
+        let out =
+            workers.values().filter(|one| one.upgrading || one.lost || !one.wanted.is_empty());
+        let out = Vec::from_iter(out.map(|one| (&one.name, one.upgrading, one.lost, &one.wanted)));
+        format!("{:?}, {out:?}, {:?}", rollouts.last().map(Rollout::view), singles.keys())
     }
 
     fn is_at_rest(&self) -> bool {
@@ -137,13 +177,28 @@ fn fails(seed: u64, sabotage: Option<Sabotage>) -> bool {
     catch_unwind(AssertUnwindSafe(|| Simulation::new(seed, sabotage).run())).is_err()
 }
 
+fn seeds(default: &str) -> Range<u64> {
+    let seeds = std::env::var("MAYFLY_SEEDS").unwrap_or(default.into());
+    let (first, end) = seeds.split_once("..").expect("MAYFLY_SEEDS is written A..B");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
 #[test]
 fn every_promise_holds_under_faults() {
-    let seeds = std::env::var("MAYFLY_SEEDS").unwrap_or("0..300".into());
-    let (first, end) = seeds.split_once("..").expect("MAYFLY_SEEDS is written A..B");
-    let seeds = first.parse().unwrap()..end.parse().unwrap();
-    let failed: Vec<u64> = seeds.filter(|&seed| fails(seed, None)).take(10).collect();
+    let failed: Vec<u64> = seeds("0..300").filter(|&seed| fails(seed, None)).take(10).collect();
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+}
+
+#[test]
+fn a_thousand_workers_use_the_budget_of_a_rollout_and_never_pass_it() {
+    let mut is_used_up = false;
+    for seed in seeds("0..1") {
+        println!("seed {seed}");
+        let outages = Simulation::sized(seed, LARGE_FLEET..=LARGE_FLEET, None).run().outages;
+        println!("at most {} were out, of {} allowed", outages.peak, outages.allowed);
+        is_used_up |= outages.peak >= outages.allowed * 9 / 10;
+    }
+    assert!(is_used_up, "no run came close enough to the budget to show anything");
 }
 
 #[test]
@@ -154,17 +209,27 @@ fn a_seed_decides_the_whole_run() {
 #[test]
 fn the_faults_reach_the_paths_that_they_are_for() {
     let seen: BTreeSet<_> =
-        (0..30).flat_map(|seed| Simulation::new(seed, None).run().milestones).collect();
+        (0..100).flat_map(|seed| Simulation::new(seed, None).run().milestones).collect();
     let wanted = [
+        "a boot from a saved disk",
         "a copy",
         "a failed resume",
+        "a gate shut by crashes",
+        "a host that never returns",
         "a lost write",
         "a member left",
+        "a move",
         "a resume",
         "a retry",
+        "a revoked target",
+        "a rollback",
+        "a rollout evicts",
+        "a rollout halts",
         "a snapshot",
         "a stale attempt",
+        "a task ended by a revocation",
         "an infra_error",
+        "an upgrade outside a rollout",
         "late testimony",
     ];
     assert_eq!(Vec::from_iter(seen), wanted);

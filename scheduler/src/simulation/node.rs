@@ -13,8 +13,9 @@ use raft::SnapshotStatus;
 use raft::prelude::{Entry, HardState, Message, MessageType};
 use rand::RngExt;
 
+use super::worker::Worker;
 use super::{Sabotage, World};
-use crate::format::{Checkpoint, Command};
+use crate::format::{self, Checkpoint, Command};
 use crate::frame;
 use crate::replica::{Clock, Io, Notice, Persist, Recovered, Replica, TICK_US, Tuning};
 use crate::state::State;
@@ -161,10 +162,17 @@ impl Node {
         }
     }
 
-    pub fn founder(world: &mut World) -> Self {
+    pub fn founder(world: &mut World, workers: &[Worker]) -> Self {
         let founder = Member { raft_id: 1, name: "scheduler-1".into(), ..Member::default() };
-        let state =
+        let mut state =
             State::genesis(Bytes::new(), founder, Key { tenant: "one".into(), ..Key::default() });
+        for (worker, number) in workers.iter().zip(1..) {
+            let (name, public_key) = (worker.name().into(), worker.caller.public_key.clone());
+            state
+                .records
+                .workers
+                .insert(number, format::Worker { name, public_key, ..Default::default() });
+        }
         let records = state.records.encode_to_vec().into();
         let mut node = Self::new(1);
         node.wire.0.borrow_mut().save(&Checkpoint {

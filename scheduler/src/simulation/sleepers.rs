@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mayfly_proto::public::{PutTemplateRequest, ResumeRequest};
-use mayfly_proto::types::{Bundle, Saved, Spec, Template};
+use mayfly_proto::types::{Bundle, Outcome, Saved, Spec, Template};
 use rand::RngExt;
 use rand::seq::IteratorRandom;
 
@@ -14,7 +14,9 @@ use crate::state::{State, short_hash};
 
 /// How their ids start.
 pub const SLEEPER: &str = "sleeper";
-const KILLED: &str = "the caller has no more use for it";
+pub const KILLED: &str = "the caller has no more use for it";
+/// Only a clock that jumps gets there.
+pub const LIFETIME_MS: u64 = 3_600_000;
 const BLOB: &str = "blob";
 
 fn bundles() -> Vec<Bundle> {
@@ -22,21 +24,31 @@ fn bundles() -> Vec<Bundle> {
 }
 
 /// No two attempts save the same.
-pub fn saved(machine: &str, (id, number): &(String, u32)) -> Saved {
+pub fn saved(machine: &str, kernel: &str, (id, number): &(String, u32)) -> Saved {
     let root_digest = format!("{id}/{number}");
-    Saved { machine: machine.into(), root_digest, memory: bundles(), ..Saved::default() }
+    let (machine, kernel) = (machine.into(), kernel.into());
+    Saved { machine, kernel, root_digest, memory: bundles(), ..Saved::default() }
+}
+
+/// What every template and saved VM is made of.
+pub fn store_blob(tenant: &str) -> Op {
+    let (upload, digest) = (short_hash(tenant), BLOB.into());
+    Op::StoreBlob(StoreBlob { tenant: tenant.into(), upload, digest, ..StoreBlob::default() })
 }
 
 /// Starts one from a template of its own, and then deletes that.
-pub fn create(count: u32, tenant: String, spec: Spec) -> [Op; 4] {
+pub fn create(count: u32, tenant: String, spec: Spec) -> [Op; 3] {
     let id = format!("{SLEEPER}{count}");
-    let (upload, digest) = (short_hash(&id), BLOB.into());
     let template = Some(Template { layers: bundles(), ..Template::default() });
     let request = Some(PutTemplateRequest { name: id.clone(), template, ..Default::default() });
     let spec = Some(Spec { template: id.clone(), template_digest: id.clone(), ..spec });
-    let single = Some(Single { tenant: tenant.clone(), spec, ..Single::default() });
+    let single = Some(Single {
+        tenant: tenant.clone(),
+        spec,
+        lifetime_ms: LIFETIME_MS,
+        ..Single::default()
+    });
     [
-        Op::StoreBlob(StoreBlob { tenant: tenant.clone(), upload, digest, ..StoreBlob::default() }),
         Op::PutTemplate(PutTemplate { tenant: tenant.clone(), digest: id.clone(), request }),
         Op::Submit(Submit { id: id.clone(), single, ..Submit::default() }),
         Op::DeleteTemplate(Named { tenant, name: id }),
@@ -55,7 +67,13 @@ pub fn disturb(count: u32, state: &State, world: &mut World) -> Option<Op> {
             Op::Submit(Submit {
                 id: format!("{SLEEPER}{count}a"),
                 siblings: vec![format!("{SLEEPER}{count}b")],
-                single: Some(Single { tenant, spec, machine, ..Single::default() }),
+                single: Some(Single {
+                    tenant,
+                    spec,
+                    machine,
+                    lifetime_ms: LIFETIME_MS,
+                    ..Single::default()
+                }),
                 source: Some(Source { id: id.clone(), saved, worker }),
                 checked_through: 0,
             })
@@ -68,6 +86,8 @@ pub fn disturb(count: u32, state: &State, world: &mut World) -> Option<Op> {
 #[derive(Default)]
 pub struct Diary {
     paused: BTreeSet<String>,
+    /// Those that a worker has sent away.
+    pub moved: BTreeSet<String>,
     started: BTreeSet<(String, u32)>,
     /// By id and saved VM: the attempt that callers could reach.
     woken: BTreeMap<(String, String), u32>,
@@ -86,7 +106,11 @@ impl Diary {
                 assert!(latest.ready && latest.number == number, "{id} has been rolled back");
             } else if latest.ready {
                 self.woken.insert(life, latest.number);
-                milestones.insert(if single.is_copy { "a copy" } else { "a resume" });
+                let kind = if single.is_moved { "a move" } else { "a resume" };
+                milestones.insert(if single.is_copy { "a copy" } else { kind });
+            }
+            if single.is_moving() {
+                self.paused.insert(id.clone());
             }
             if single.paused {
                 self.paused.insert(id.clone());
@@ -99,7 +123,10 @@ impl Diary {
         let result = result.as_ref().unwrap();
         let is_accounted_for = !self.paused.contains(&result.id)
             || self.started.contains(&(result.id.clone(), *attempt))
-            || result.exit.as_ref().unwrap().reason == KILLED;
+            || result
+                .exit
+                .iter()
+                .any(|exit| exit.reason == KILLED || exit.outcome() == Outcome::Timeout);
         assert!(is_accounted_for, "{} was paused, and has been lost", result.id);
     }
 }

@@ -1,18 +1,21 @@
 //! A worker that keeps the protocol's rules, and whose tasks print their own first argument.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use mayfly_proto::fleet::assignment::Work;
 use mayfly_proto::fleet::{Assignment, Attempt, Ended, Hello, Orders, Report};
+use mayfly_proto::software::PARTS;
 use mayfly_proto::tls::Caller;
 use mayfly_proto::types::{Exit, Isolation, Outcome, Outputs, Payload, Resources, WorkerInfo};
 use rand::RngExt;
-use tokio::sync::mpsc;
 
+use super::link::Link;
 use super::node::Node;
 use super::sleepers::{self, SLEEPER};
+use super::software::{Event, Stack};
 use super::witness::Witness;
 use super::{Sabotage, World};
+use crate::state::State;
 
 const HEARTBEAT_MS: u64 = 300;
 
@@ -22,29 +25,18 @@ struct Held {
     ends_at: u64,
     output: String,
     is_sandbox: bool,
+    kernel: String,
+    /// It is to pause, and go on elsewhere.
+    is_leaving: bool,
     /// Only a VM with egress has anything to tell.
     witness: Option<Witness>,
     ended: Option<Ended>,
 }
 
-struct Link {
-    node: u64,
-    boot: u64,
-    term: u64,
-    /// Once the leader has the first report: the worker's number, and the session's.
-    session: Option<(u32, u64)>,
-    sender: Option<mpsc::Sender<Orders>>,
-    orders: mpsc::Receiver<Orders>,
-    /// Each direction is in order, with the time at which its next message arrives.
-    reports: VecDeque<(u64, Report)>,
-    listens_at: u64,
-    has_hosts: bool,
-}
-
 pub struct Worker {
     pub caller: Caller,
     capacity: Resources,
-    machine: String,
+    pub stack: Stack,
     incarnation: u64,
     held: BTreeMap<(String, u32), Held>,
     news: Report,
@@ -53,21 +45,31 @@ pub struct Worker {
     old_links: Vec<Link>,
     reported_at: u64,
     pub away_until: u64,
+    pub is_dead: bool,
+    pub is_removed: bool,
 }
 
 impl Worker {
-    pub fn new(number: u8, world: &mut World) -> Self {
+    pub fn new(number: u16, world: &mut World) -> Self {
+        let cpus = world.rng.random_range(2..8);
+        let capacity = Resources { cpus, memory_mib: 1 << 20, disk_mib: 1 << 20 };
+        let info = WorkerInfo {
+            capacity: Some(capacity),
+            largest: Some(capacity),
+            isolation: Isolation::Firecracker.into(),
+            templates: vec!["base".into()],
+            labels: vec![format!("zone={}", number % 3)],
+            has_egress: true,
+            upgradable: PARTS.map(i32::from).into(),
+            ..WorkerInfo::default()
+        };
         Self {
             caller: Caller {
                 name: format!("worker-{number}").parse().unwrap(),
-                public_key: vec![number].into(),
+                public_key: number.to_le_bytes().to_vec().into(),
             },
-            capacity: Resources {
-                cpus: world.rng.random_range(2..8),
-                memory_mib: 1 << 20,
-                disk_mib: 1 << 20,
-            },
-            machine: format!("machine-{}", number % 2),
+            capacity,
+            stack: Stack::new(info, number % 2),
             incarnation: 0,
             held: BTreeMap::new(),
             news: Report::default(),
@@ -75,7 +77,20 @@ impl Worker {
             old_links: Vec::new(),
             reported_at: 0,
             away_until: 0,
+            is_dead: false,
+            is_removed: false,
         }
+    }
+
+    pub fn name(&self) -> &str {
+        self.caller.name.as_str()
+    }
+
+    /// Whether the fleet knows it as it is.
+    pub fn is_heard(&self, state: &State) -> bool {
+        state.worker_named(self.name()).is_some_and(|known| {
+            !known.lost && known.wanted.is_empty() && known.info.as_ref() == Some(&self.stack.info)
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -92,43 +107,72 @@ impl Worker {
         self.incarnation += u64::from(world.sabotage != Some(Sabotage::WorkersHideTheirReboots));
     }
 
-    pub fn run(&mut self, world: &mut World, nodes: &mut BTreeMap<u64, Node>) {
+    pub fn die(&mut self, world: &World) {
+        self.reboot(world);
+        self.is_dead = true;
+    }
+
+    fn run_vms(&mut self, world: &mut World, nodes: &mut BTreeMap<u64, Node>) {
         for (key @ (sandbox_id, number), held) in &mut self.held {
-            if held.ends_at > world.now || held.ended.is_some() {
+            let revocation = self.stack.revocation(&held.kernel);
+            let is_overdue = revocation.is_some_and(|one| one.deadline_unix_ms <= world.now);
+            let must_go = is_overdue || held.is_leaving;
+            if held.ends_at > world.now && !must_go || held.ended.is_some() {
                 continue;
             }
             let attempt = Attempt { sandbox_id: sandbox_id.clone(), number: *number };
             let has_told =
                 |witness: &mut Witness| witness.testify(&self.caller, &attempt, world, nodes);
-            if held.witness.as_mut().is_none_or(has_told) {
-                let exit = if world.misfortune() {
-                    Exit::because(Outcome::InfraError, "")
-                } else {
-                    Exit::with_code(0)
-                };
-                let mut ended = held.end(attempt, exit);
-                if sandbox_id.starts_with(SLEEPER)
+            if !held.witness.as_mut().is_none_or(has_told) {
+                continue;
+            }
+            let (vacated, revoked) = (must_go && held.is_sandbox, is_overdue && !held.is_sandbox);
+            let exit = if revoked {
+                world.ledger.milestones.insert("a task ended by a revocation");
+                Exit::because(Outcome::Cancelled, "revoked")
+            } else if world.is_faulty() && self.stack.crashes(&held.kernel) {
+                world.ledger.crashed.insert(sandbox_id.clone());
+                Exit::because(Outcome::Crashed, "")
+            } else if world.misfortune() {
+                Exit::because(Outcome::InfraError, "")
+            } else {
+                Exit::with_code(0)
+            };
+            world.ledger.sleepers.moved.extend(vacated.then(|| sandbox_id.clone()));
+            let pauses = vacated
+                || sandbox_id.starts_with(SLEEPER)
                     && world.is_faulty()
-                    && world.rng.random_bool(0.8)
-                {
-                    ended.paused = Some(sleepers::saved(&self.machine, key));
-                    held.ended = Some(ended.clone());
-                }
-                self.news.ended.push(ended);
-            }
+                    && world.rng.random_bool(0.8);
+            let paused =
+                pauses.then(|| sleepers::saved(&self.stack.info.machine, &held.kernel, key));
+            let ended = Ended { paused, vacated, revoked, ..held.end(attempt, exit) };
+            self.news.ended.push(held.ended.insert(ended).clone());
         }
-        self.old_links.retain_mut(|link| {
-            let is_open = link.carry(&self.caller, world, nodes) && !link.reports.is_empty();
-            let replica = nodes
-                .get_mut(&link.node)
-                .filter(|node| !is_open && node.boot == link.boot)
-                .and_then(|node| node.replica.as_mut());
-            if let Some((replica, (worker, session))) = replica.zip(link.session) {
-                replica.lead(|leader, _| leader.disconnect(worker, session));
+    }
+
+    fn upgrade(&mut self, world: &mut World) {
+        let has_vms = self.held.values().any(|held| held.ended.is_none());
+        match self.stack.run(self.caller.name.as_str(), has_vms, world) {
+            Some(Event::Answer(answer)) => {
+                self.news.info = Some(self.stack.info.clone());
+                self.news.upgraded.push(answer);
             }
-            is_open
-        });
-        if self.away_until > world.now {
+            Some(Event::Reboot { until }) => {
+                self.reboot(world);
+                self.away_until = until;
+            }
+            Some(Event::Death) => self.die(world),
+            None => {}
+        }
+    }
+
+    pub fn run(&mut self, world: &mut World, nodes: &mut BTreeMap<u64, Node>) {
+        self.run_vms(world, nodes);
+        if !self.is_dead {
+            self.upgrade(world);
+        }
+        self.old_links.retain_mut(|link| link.linger(&self.caller, world, nodes));
+        if self.away_until > world.now || self.is_dead {
             return;
         }
 
@@ -140,19 +184,8 @@ impl Worker {
             newest.filter(|&(term, ..)| self.link.as_ref().is_none_or(|link| link.term < term))
         {
             self.hang_up();
-            let ((sender, orders), reports) =
-                (mpsc::channel(64), [(world.now + world.delay(), self.hello())].into());
-            self.link = Some(Link {
-                node,
-                boot,
-                term,
-                session: None,
-                sender: Some(sender),
-                orders,
-                reports,
-                listens_at: 0,
-                has_hosts: false,
-            });
+            self.link =
+                Some(Link::new((term, node, boot), (world.now + world.delay(), self.hello())));
         }
         let Some(link) = &mut self.link else { return };
         if self.news != Report::default() || self.reported_at + HEARTBEAT_MS <= world.now {
@@ -165,14 +198,7 @@ impl Worker {
         if link.listens_at <= world.now && !link.orders.is_empty() {
             link.listens_at = world.now + world.delay();
             let orders = link.orders.try_recv().unwrap();
-            link.has_hosts |= orders.hosts.is_some();
-            let policies = orders.assign.iter().map(|one| &one.policy);
-            let mut policies =
-                policies.chain(orders.police.iter().map(|one| &one.policy)).flatten();
-            assert!(
-                link.has_hosts || policies.all(|policy| policy.egress.is_none()),
-                "egress came before the fleet's hosts"
-            );
+            link.check(&orders, &self.stack);
             self.obey(orders, world);
         } else if link.orders.is_closed() && link.orders.is_empty() {
             self.hang_up();
@@ -181,15 +207,7 @@ impl Worker {
 
     fn hello(&mut self) -> Report {
         self.news = Report::default();
-        let info = WorkerInfo {
-            capacity: Some(self.capacity),
-            largest: Some(self.capacity),
-            isolation: Isolation::Firecracker.into(),
-            templates: vec!["base".into()],
-            machine: self.machine.clone(),
-            has_egress: true,
-            ..WorkerInfo::default()
-        };
+        let info = self.stack.info.clone();
         let held = self
             .held
             .keys()
@@ -204,11 +222,13 @@ impl Worker {
                 .map(|((id, number), _)| Attempt { sandbox_id: id.clone(), number: *number })
                 .collect(),
             ended: self.held.values().filter_map(|held| held.ended.clone()).collect(),
+            upgraded: self.stack.answers(),
             ..Report::default()
         }
     }
 
     fn obey(&mut self, orders: Orders, world: &mut World) {
+        orders.software.into_iter().for_each(|software| self.stack.hear(software));
         for attempt in orders.forget {
             if self
                 .held
@@ -218,7 +238,10 @@ impl Worker {
                 world.ledger.milestones.insert("a stale attempt");
             }
         }
-        for Assignment { attempt, spec, work, policy, template, saved, .. } in orders.assign {
+        for assignment in orders.assign {
+            let Assignment {
+                attempt, spec, work, policy, template, saved, reboots, kernel, ..
+            } = assignment;
             assert_eq!(template.is_none(), spec.as_ref().unwrap().template == "base");
             let (attempt, share) = (attempt.unwrap(), spec.unwrap().resources());
             let key = (attempt.sandbox_id.clone(), attempt.number);
@@ -227,12 +250,16 @@ impl Worker {
             }
             let running = self.held.values().filter(|held| held.ended.is_none());
             if !share.fits_in(running.fold(self.capacity, |room, held| room.less(held.share)))
+                || self.stack.revocation(&kernel).is_some()
                 || world.misfortune()
             {
                 self.news.declined.push(attempt);
                 continue;
             }
-            assert!(saved.iter().all(|saved| saved.machine == self.machine));
+            if let Some(saved) = saved.as_ref().filter(|_| !reboots) {
+                assert_eq!((&saved.machine, &saved.kernel), (&self.stack.info.machine, &kernel));
+            }
+            world.ledger.milestones.extend(reboots.then_some("a boot from a saved disk"));
             match saved {
                 Some(_) if world.misfortune() => {
                     let exit = Some(Exit::because(Outcome::InfraError, "it can't be restored"));
@@ -257,7 +284,8 @@ impl Worker {
                     attempt.sandbox_id
                 }
             };
-            let longest = if world.rng.random_bool(0.1) { 3000 } else { 150 };
+            let is_long = world.rng.random_bool(if is_sandbox { 0.3 } else { 0.1 });
+            let longest = if is_long { 3000 } else { 150 };
             self.held.insert(
                 key,
                 Held {
@@ -265,10 +293,15 @@ impl Worker {
                     ends_at: world.now + world.rng.random_range(0..longest),
                     output,
                     is_sandbox,
+                    kernel,
+                    is_leaving: false,
                     witness: policy.and_then(|policy| policy.egress).map(|_| Witness::default()),
                     ended: None,
                 },
             );
+        }
+        for Attempt { sandbox_id, number } in orders.vacate {
+            self.held.entry((sandbox_id, number)).and_modify(|held| held.is_leaving = true);
         }
         for stop in orders.stop {
             let attempt = stop.attempt.unwrap();
@@ -292,34 +325,5 @@ impl Held {
         self.ended
             .insert(Ended { attempt: Some(attempt), exit: Some(exit), outputs, ..Ended::default() })
             .clone()
-    }
-}
-
-impl Link {
-    /// Delivers the reports that are due, and says whether the connection still stands.
-    fn carry(&mut self, caller: &Caller, world: &World, nodes: &mut BTreeMap<u64, Node>) -> bool {
-        let Some(node) = nodes
-            .get_mut(&self.node)
-            .filter(|node| node.boot == self.boot && node.replica.is_some())
-        else {
-            return false;
-        };
-        let Some(replica) = node.awake(world.now) else { return true };
-        while let Some((_, report)) =
-            self.reports.pop_front_if(|(arrival, _)| *arrival <= world.now)
-        {
-            match (self.session, self.sender.take()) {
-                (Some((worker, session)), _) => {
-                    replica.lead(|leader, state| leader.report(state, worker, session, report));
-                }
-                (None, Some(sender)) => {
-                    self.session = replica
-                        .lead(|leader, state| leader.connect(state, caller, report, sender).ok())
-                        .flatten();
-                }
-                (None, None) => return false,
-            }
-        }
-        true
     }
 }
