@@ -1,5 +1,6 @@
 //! A `mayfly dev` fleet that ends with this process.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mayfly_client::Config;
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 pub struct Dev {
@@ -41,12 +43,22 @@ impl Dev {
 
     /// What the CLI prints, given these space-separated arguments.
     pub fn mayfly(&self, words: &str) -> Result<String> {
+        self.mayfly_with(&Vec::from_iter(words.split(' ').map(OsStr::new)))
+    }
+
+    pub fn mayfly_with(&self, words: &[&OsStr]) -> Result<String> {
         let mut command = Command::new(crate::mayfly()?);
-        command.args(words.split(' ')).stderr(Stdio::inherit());
+        command.args(words).stderr(Stdio::inherit());
         command.envs([("MAYFLY_URL", &self.config.urls), ("MAYFLY_API_KEY", &self.config.key)]);
         let output = command.output()?;
-        ensure!(output.status.success(), "`mayfly {words}` failed");
+        ensure!(output.status.success(), "mayfly failed at {words:?}");
         Ok(String::from_utf8(output.stdout)?.trim().into())
+    }
+
+    /// The fleet then starts the node again.
+    pub fn kill(&self, node: &str) -> Result<()> {
+        let pid = fs::read_to_string(self.dir.path().join(node).join("pid"))?.trim().parse()?;
+        Ok(kill_process(Pid::from_raw(pid).context("it has no pid")?, Signal::KILL)?)
     }
 
     /// A process in a sandbox's jail. Its journal names the jail, and so does the jail's cgroup.

@@ -9,6 +9,7 @@ mod etcd;
 mod faults;
 mod measure;
 mod network;
+mod rollout;
 mod sandboxes;
 mod simulated;
 mod singles;
@@ -37,7 +38,7 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Suite {
-    /// Every suite, at its default size
+    /// Every suite that needs no file, at its default size
     All,
     /// From a request to the first output, on real VMs
     Start(start::Args),
@@ -51,6 +52,8 @@ enum Suite {
     Egress(egress::Args),
     /// Pauses, forks, idle memory and file transfer, on real VMs; it takes root or sudo
     Sandboxes(sandboxes::Args),
+    /// Starts before, during and after a rollout of the guest kernel, on real VMs
+    Rollout(rollout::Args),
     #[command(hide = true)]
     ChannelBaseline(by_hand::Args),
     #[command(hide = true)]
@@ -77,6 +80,7 @@ fn main() -> Result<()> {
 fn run(suite: Suite, words: &[String]) -> Result<Vec<Measure>> {
     match suite {
         Suite::Start(args) => start::run(&args),
+        Suite::Rollout(args) => rollout::run(&args),
         Suite::Batches(args) => network::isolated(words, || block_on(batches::run(&args))),
         Suite::Singles(args) => network::isolated(words, || block_on(singles::run(&args))),
         Suite::Faults(args) => network::isolated(words, || block_on(faults::run(&args))),

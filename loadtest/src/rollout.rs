@@ -1,0 +1,153 @@
+//! Start times under steady load before, during and after a rollout of the guest kernel, in the
+//! middle of which the leader is killed.
+
+use std::cell::Cell;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use mayfly_client::{Client, Event, Input};
+use mayfly_proto::public::rollout::State;
+use mayfly_proto::public::{RolloutPlan, rollout_step};
+use mayfly_proto::types::{Command, Spec};
+use mayfly_worker::host;
+use tokio::time::{interval, sleep};
+
+use crate::dev::Dev;
+use crate::measure::{Measure, Samples};
+use crate::start::SETTLE;
+
+const PHASES: [&str; 3] = ["before", "during", "after"];
+/// Two for each of the two workers.
+const WARM_VMS: u32 = 4;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Debian package of another kernel than the one that workers come with
+    #[arg(value_name = "FILE.deb")]
+    package: PathBuf,
+    /// Before the rollout, and again after it
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
+    samples: u32,
+    /// Between tasks, whether or not the last has ended
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u64).range(1..))]
+    interval_ms: u64,
+}
+
+struct Sample {
+    phase: usize,
+    took: Duration,
+    /// `None` if the task failed.
+    kernel: Option<String>,
+    was_warm: bool,
+}
+
+pub fn run(args: &Args) -> Result<Vec<Measure>> {
+    let dev = Dev::start(&["--schedulers", "3", "--workers", "2"])?;
+    let version =
+        dev.mayfly_with(&["kernel".as_ref(), "add".as_ref(), args.package.as_os_str()])?;
+    let samples = crate::block_on(load(&dev, args, &version))?;
+    let driver = if host::kvm_problem().is_some() { "qemu" } else { "firecracker" };
+    let (mut measures, mut baseline) = (Vec::new(), None);
+    for (phase, name) in PHASES.into_iter().enumerate() {
+        let own = || samples.iter().filter(move |sample| sample.phase == phase);
+        let is_right = |sample: &Sample| {
+            sample
+                .kernel
+                .as_ref()
+                .is_some_and(|kernel| name == "during" || (*kernel == version) == (name == "after"))
+        };
+        let measure =
+            |what: &str, value| Measure::new(format!("rollout/{driver}/{name}/{what}"), value);
+        let times = Samples(own().map(|sample| sample.took).collect());
+        let figures = [50, 99].map(|percent| times.percentile_ms(percent));
+        let before = *baseline.get_or_insert(figures);
+        measures.extend([
+            measure("tasks", own().count() as f64),
+            measure("failed_tasks", own().filter(|sample| !is_right(sample)).count() as f64)
+                .at_most(0.0),
+            measure("cold_tasks", own().filter(|sample| !sample.was_warm).count() as f64)
+                .at_most(0.0),
+            measure("p50_ms", figures[0]).against(before[0]),
+            measure("p99_ms", figures[1]).against(before[1]),
+        ]);
+    }
+    Ok(measures)
+}
+
+async fn load(dev: &Dev, args: &Args, version: &str) -> Result<Vec<Sample>> {
+    let (client, gap, phase) =
+        (&Client::new(&dev.config)?, Duration::from_millis(args.interval_ms), Cell::new(0));
+    let warm = async || {
+        let nodes = client.list_nodes().await?;
+        anyhow::Ok(nodes.iter().flat_map(|node| &node.pools).map(|pool| pool.ready).sum::<u32>())
+    };
+    while warm().await? < WARM_VMS {
+        sleep(SETTLE).await;
+    }
+    let mut story = std::pin::pin!(async {
+        sleep(gap * args.samples).await;
+        phase.set(1);
+        roll(dev, client, version).await?;
+        phase.set(2);
+        sleep(gap * args.samples).await;
+        anyhow::Ok(())
+    });
+    let (mut ticks, mut running, mut samples) =
+        (interval(gap), FuturesUnordered::new(), Vec::new());
+    loop {
+        tokio::select! {
+            told = &mut story => break told?,
+            _ = ticks.tick() => running.push(sample(client, phase.get())),
+            Some(sample) = running.next() => samples.push(sample),
+        }
+    }
+    samples.extend(running.collect::<Vec<_>>().await);
+    Ok(samples)
+}
+
+async fn roll(dev: &Dev, client: &Client, version: &str) -> Result<()> {
+    let plan = RolloutPlan { version: version.into(), ..RolloutPlan::default() };
+    let (mut rollout, mut has_killed) = (client.start_rollout(plan, false).await?, false);
+    while rollout.state() == State::Running {
+        if !has_killed && rollout.steps.iter().any(|step| step.state() == rollout_step::State::Done)
+        {
+            let nodes = client.list_nodes().await?;
+            dev.kill(
+                &nodes
+                    .iter()
+                    .find(|node| node.state == "leader")
+                    .context("there is no leader")?
+                    .name,
+            )?;
+            has_killed = true;
+        }
+        sleep(SETTLE).await;
+        rollout = client.get_rollout(&rollout.id).await?;
+    }
+    ensure!(rollout.state() == State::Done && has_killed, "the rollout went wrong: {rollout:?}");
+    Ok(())
+}
+
+/// The time is to the first output.
+async fn sample(client: &Client, phase: usize) -> Sample {
+    let command = Command { argv: vec!["uname".into(), "-r".into()], ..Command::default() };
+    let (began, mut run) =
+        (Instant::now(), client.run(Spec::default(), command, Input::default(), None));
+    let first = run.next().await;
+    let (took, last) = (began.elapsed(), run.next().await);
+    match (first, last) {
+        (Ok(Event::Output(_, output)), Ok(Event::Result(result)))
+            if output == format!("{}\n", result.kernel)
+                && result.exit.as_ref().is_some_and(|exit| exit.exit_code == Some(0)) =>
+        {
+            Sample { phase, took, was_warm: result.warm, kernel: Some(result.kernel) }
+        }
+        events => {
+            eprintln!("a task went wrong: {events:?}");
+            Sample { phase, took, kernel: None, was_warm: false }
+        }
+    }
+}
