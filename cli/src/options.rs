@@ -22,6 +22,17 @@ pub struct SpecOptions {
     /// An image in a registry, or an archive of one, to build a template from on first use
     #[arg(long, value_name = "REF|ARCHIVE", conflicts_with = "template")]
     pub image: Option<Image>,
+    #[command(flatten)]
+    vm: VmOptions,
+    /// Whatever wrote the code, for the audit log and the inventory
+    #[arg(long, value_name = "LABEL")]
+    agent: Option<String>,
+    #[command(flatten)]
+    pub egress: EgressOptions,
+}
+
+#[derive(clap::Args)]
+pub struct VmOptions {
     /// [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     cpus: Option<u32>,
@@ -35,13 +46,21 @@ pub struct SpecOptions {
     #[arg(long, value_enum, default_value_t = Profile::Strict)]
     profile: Profile,
     /// Run only on a worker that has this label
-    #[arg(long = "label", value_name = "LABEL")]
+    #[arg(long = "label", value_name = "LABEL", value_parser = NonEmptyStringValueParser::new())]
     labels: Vec<String>,
-    /// Whatever wrote the code, for the audit log and the inventory
-    #[arg(long, value_name = "LABEL")]
-    agent: Option<String>,
-    #[command(flatten)]
-    pub egress: EgressOptions,
+}
+
+impl VmOptions {
+    pub fn spec(&self) -> Spec {
+        Spec {
+            cpus: self.cpus.unwrap_or_default(),
+            memory_mib: self.memory.unwrap_or_default(),
+            disk_mib: self.disk.unwrap_or_default(),
+            profile: self.profile.into(),
+            labels: self.labels.clone(),
+            ..Spec::default()
+        }
+    }
 }
 
 #[derive(Clone, Copy, clap::ValueEnum, serde::Deserialize)]
@@ -74,14 +93,8 @@ impl SpecOptions {
     pub fn without_egress(self) -> Spec {
         Spec {
             template: self.template.unwrap_or_default(),
-            cpus: self.cpus.unwrap_or_default(),
-            memory_mib: self.memory.unwrap_or_default(),
-            disk_mib: self.disk.unwrap_or_default(),
-            profile: self.profile.into(),
-            labels: self.labels,
-            egress: None,
             agent: self.agent.unwrap_or_default(),
-            template_digest: String::new(),
+            ..self.vm.spec()
         }
     }
 }
@@ -155,6 +168,18 @@ pub struct Priority {
     /// Higher goes first, among your tenant's waiting work
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
     pub priority: i32,
+}
+
+// What a new sandbox and a new batch both take. A doc comment would become their help.
+#[derive(clap::Args)]
+pub struct Admission {
+    /// Make at most one, however often the request is repeated with this key
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    pub idempotency_key: Option<String>,
+    #[command(flatten)]
+    pub priority: Priority,
+    #[command(flatten)]
+    pub spec: SpecOptions,
 }
 
 /// Parses an enum of the contract by the names that every interface uses.

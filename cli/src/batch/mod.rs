@@ -18,7 +18,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::builder::NonEmptyStringValueParser;
 use mayfly_client::{Client, Error};
 use mayfly_proto::public::{Batch, CreateBatchRequest};
 
@@ -28,7 +27,7 @@ use self::progress::{BatchRow, Progress};
 use self::spool::Spool;
 use crate::egress::check_has_effect;
 use crate::listing::Listing;
-use crate::options::{CommandOptions, Priority, SpecOptions};
+use crate::options::{Admission, CommandOptions};
 use crate::run::signals::{INTERRUPTED, Signals};
 use crate::{connect, terminal};
 
@@ -67,13 +66,8 @@ pub enum Action {
 pub struct Submission {
     /// JSON Lines, plain or gzipped, such as {"id": 1, "command": ["echo", "hi"]}; - is stdin
     file: PathBuf,
-    /// Make at most one batch, however often the request is repeated with this key
-    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
-    idempotency_key: Option<String>,
     #[command(flatten)]
-    priority: Priority,
-    #[command(flatten)]
-    spec: SpecOptions,
+    admission: Admission,
     #[command(flatten)]
     command: CommandOptions,
 }
@@ -154,12 +148,13 @@ fn judge(batch: &Batch) -> Result<()> {
 
 impl Submission {
     async fn open(self, client: &Client, attended: bool) -> Result<(Batch, Spool)> {
-        let defaults = Defaults::new(self.spec, self.command)?;
+        let Admission { idempotency_key, priority, spec } = self.admission;
+        let defaults = Defaults::new(spec, self.command)?;
         let spool = Spool::check(&self.file, &defaults)?;
         let request = CreateBatchRequest {
-            only_by_key: self.idempotency_key.is_some(),
-            idempotency_key: self.idempotency_key.unwrap_or_default(),
-            priority: self.priority.priority,
+            only_by_key: idempotency_key.is_some(),
+            idempotency_key: idempotency_key.unwrap_or_default(),
+            priority: priority.priority,
             attended,
             ..spool.request()
         };

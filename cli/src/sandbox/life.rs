@@ -15,7 +15,7 @@ use mayfly_proto::types::Egress;
 use super::rows::SandboxRow;
 use crate::egress::EgressOptions;
 use crate::listing::Listing;
-use crate::options::{Priority, SpecOptions};
+use crate::options::Admission;
 use crate::{terminal, units};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -47,24 +47,20 @@ pub struct Create {
     #[arg(long, value_name = "SNAPSHOT", value_parser = NonEmptyStringValueParser::new())]
     #[arg(conflicts_with_all = ["template", "image", "cpus", "memory", "disk", "profile"])]
     from: Option<String>,
-    /// Make at most one sandbox, however often the request is repeated with this key
-    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
-    idempotency_key: Option<String>,
     #[command(flatten)]
-    priority: Priority,
-    #[command(flatten)]
-    spec: SpecOptions,
+    admission: Admission,
 }
 
 impl Create {
     pub async fn run(self, client: &Client) -> Result<()> {
-        let (spec, images) = self.spec.spec()?;
+        let Admission { idempotency_key, priority, spec } = self.admission;
+        let (spec, images) = spec.spec()?;
         images.provide(client, false).await?;
         let request = CreateSandboxRequest {
-            idempotency_key: self.idempotency_key.unwrap_or_default(),
+            idempotency_key: idempotency_key.unwrap_or_default(),
             spec: Some(spec),
             lifetime_ms: millis(self.lifetime),
-            priority: self.priority.priority,
+            priority: priority.priority,
             tags: self.tags.into_iter().collect(),
             pause_at_end: self.on_timeout == OnTimeout::Pause,
             public_ports: self.public,

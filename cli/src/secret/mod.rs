@@ -171,33 +171,19 @@ struct SecretRow {
 
 impl SecretRow {
     fn new(tenant: &str, secret: Secret) -> Self {
-        let Secret {
-            name,
-            hosts,
-            header,
-            prefix,
-            basic_user,
-            methods,
-            paths,
-            identity,
-            version,
-            set_unix_ms,
-            set_by,
-        } = secret;
-        let (tenant, set) = (tenant.into(), units::show_time(set_unix_ms));
         Self {
-            name,
-            tenant,
-            hosts,
-            header,
-            prefix,
-            basic_user,
-            methods,
-            paths,
-            identity,
-            version,
-            set,
-            set_by,
+            name: secret.name,
+            tenant: tenant.into(),
+            hosts: secret.hosts,
+            header: secret.header,
+            prefix: secret.prefix,
+            basic_user: secret.basic_user,
+            methods: secret.methods,
+            paths: secret.paths,
+            identity: secret.identity,
+            version: secret.version,
+            set: units::show_time(secret.set_unix_ms),
+            set_by: secret.set_by,
         }
     }
 }

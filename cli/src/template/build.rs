@@ -4,8 +4,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::NonEmptyStringValueParser;
-use clap::value_parser;
 use mayfly_builder::dockerfile::Dockerfile;
 use mayfly_builder::recipe::{Recipe, in_shell};
 use mayfly_builder::{Location, Options};
@@ -16,12 +14,14 @@ use mayfly_proto::types::{Spec, Template};
 
 use super::watch::{Interrupted, watch};
 use crate::egress::EgressOptions;
-use crate::options::{Profile, variable};
+use crate::options::{VmOptions, variable};
 use crate::run::signals::Signals;
 use crate::{files, terminal, units};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("from").required(true))]
+#[command(mut_arg("disk", |arg| arg.help("It holds all that one stage writes [default: 2G]")))]
+#[command(mut_arg("profile", |arg| arg.help("The one with which the start command is tried")))]
 pub struct Args {
     name: TemplateName,
     /// An image in a registry, an OCI or `docker save` archive, or `base`
@@ -54,30 +54,10 @@ pub struct Args {
     /// How long that may take [default: 2m]
     #[arg(long, value_name = "DURATION", requires = "start", value_parser = units::duration)]
     ready_timeout: Option<Duration>,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "The VMs for the steps, and for trying the template")]
     vms: VmOptions,
     #[command(flatten)]
     egress: EgressOptions,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "The VMs for the steps, and for trying the template")]
-struct VmOptions {
-    /// [default: 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    cpus: Option<u32>,
-    /// [default: 512M]
-    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
-    memory: Option<u64>,
-    /// It holds all that one stage writes [default: 2G]
-    #[arg(long, value_name = "SIZE", value_parser = units::mebibytes)]
-    disk: Option<u64>,
-    /// The one with which the start command is tried
-    #[arg(long, value_enum, default_value_t = Profile::Strict)]
-    profile: Profile,
-    /// Use only workers that have this label
-    #[arg(long = "label", value_name = "LABEL", value_parser = NonEmptyStringValueParser::new())]
-    labels: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -114,16 +94,7 @@ impl Args {
         let name = &self.name;
         ensure!(name.as_str() != DEFAULT_TEMPLATE, "the name {name} is reserved; choose another");
         let ready_timeout_ms = READY_TIMEOUT_MS.resolve(millis(self.ready_timeout))?;
-        let VmOptions { cpus, memory, disk, profile, labels } = &self.vms;
-        let spec = Spec {
-            cpus: cpus.unwrap_or_default(),
-            memory_mib: memory.unwrap_or_default(),
-            disk_mib: disk.unwrap_or_default(),
-            profile: (*profile).into(),
-            labels: labels.clone(),
-            egress: self.egress.policy()?,
-            ..Spec::default()
-        };
+        let spec = Spec { egress: self.egress.policy()?, ..self.vms.spec() };
         let (step_timeout, no_cache) = (self.timeout, self.no_cache);
         let options =
             Options { spec: spec.resolved()?, step_timeout, no_cache, scratch: files::scratch };
