@@ -60,6 +60,11 @@ pub fn clear_unless(path: &str, fits: impl Fn(&Metadata) -> bool) -> io::Result<
 }
 
 impl Setting {
+    /// For the rehearsal before the snapshot, which must leave the guest fit for either profile.
+    pub fn provisional() -> Self {
+        Self { profile: Profile::Strict, user: "".into(), env: BTreeMap::new(), work: "/".into() }
+    }
+
     pub fn arrange(profile: Profile, image: ImageConfig, disk: &Disk) -> Result<Self> {
         // If the image's user does not exist, each command that needs it says so.
         let user = account::choose(profile, "", &image.user).ok();

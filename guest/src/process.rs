@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use parking_lot::Mutex;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{WaitOptions, WaitStatus};
@@ -65,7 +65,8 @@ impl Children {
 
     pub fn keep_spare(&self) -> Result<()> {
         let mut spare = self.spare.lock();
-        if spare.is_none() {
+        // One from before the VM is prepared would have the wrong setting.
+        if spare.is_none() && self.setting.get().is_some() {
             *spare = Some(self.spawn()?);
         }
         Ok(())
@@ -81,7 +82,8 @@ impl Children {
     }
 
     fn spawn(&self) -> Result<Process> {
-        let setting = self.setting.get().context("the VM has not been prepared")?;
+        let provisional = Setting::provisional();
+        let setting = self.setting.get().unwrap_or(&provisional);
         let cgroup = Cgroup::create()?;
         let (job_end, job) = io::pipe()?;
         let (stdin_end, stdin) = io::pipe()?;

@@ -2,6 +2,9 @@
 //!
 //! That is Private_Dirty and Private_Clean of its VMM and its keeper. Of the snapshot's memory, only
 //! the pages that it has copied count: the rest are the file's, even if no other VM has read them yet.
+//!
+//! It leaves out what no process maps: the host kernel's own tables, and the untouched part of the
+//! jailer's copy of Firecracker.
 
 use std::fs;
 

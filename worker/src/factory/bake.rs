@@ -9,7 +9,7 @@ use mayfly_proto::limits::MIB;
 use mayfly_proto::types::{Spec, Template};
 use tokio::time::{sleep, timeout};
 
-use super::{Factory, STEP_LIMIT, blame_guest, while_alive};
+use super::{Factory, STEP_LIMIT, blame_guest, rehearse_once, while_alive};
 use crate::agent::{Agent, Finished};
 use crate::blocking;
 use crate::image::Root;
@@ -22,7 +22,7 @@ const READY_PAUSE: Duration = Duration::from_millis(50);
 
 impl Factory {
     pub(super) async fn snapshot(&self, spec: &Spec, root: &Root) -> Result<Snapshot> {
-        // Until something has run, a guest is the same for both profiles.
+        // Until it is prepared, a guest is the same for both profiles.
         let parts = (&root.digest, spec.resources(), root.has_start().then_some(spec.profile));
         let key = self.setting.clone().update(format!("{parts:?}").as_bytes()).finalize().to_hex();
         loop {
@@ -68,6 +68,9 @@ impl Factory {
             if let Some(template) = root.template.as_ref().filter(|_| root.has_start()) {
                 agent.prepare("vm", spec.profile(), root.config()).await?;
                 warm_up(&agent, template).await?;
+            } else {
+                // What it reads and sets up is then shared, where each clone would have a copy.
+                rehearse_once(&agent, root).await?;
             }
             agent.freeze().await
         });

@@ -208,25 +208,13 @@ impl Factory {
 
     /// The first command after a restore is many times slower than the next, so it is one of ours.
     pub async fn rehearse(&self, vm: &Vm, root: &Root, has_time: impl Fn() -> bool) -> Result<()> {
-        // Another image may have no `echo`, or one that does anything.
-        let builtin = if root.template.is_some() { Builtin::Nothing } else { Builtin::None };
         let rehearsed = while_alive(&vm.jail, STEP_LIMIT, async {
             if has_time() {
                 vm.agent.watch_ahead().await?;
             }
             for _ in (0..REHEARSALS).take_while(|_| has_time()) {
                 vm.agent.keep_spare_line().await?;
-                let finished = vm
-                    .agent
-                    .run_to_end(Command {
-                        builtin: builtin.into(),
-                        ..Agent::own_command(&["echo"])?
-                    })
-                    .await?;
-                ensure!(
-                    finished.has_succeeded() || root.template.is_some(),
-                    "a rehearsal {finished}"
-                );
+                rehearse_once(&vm.agent, root).await?;
             }
             vm.agent.keep_spare_line().await
         });
@@ -263,6 +251,15 @@ impl Factory {
             File::open(jail.private_path(file::NEW_STATE))?,
         ))
     }
+}
+
+async fn rehearse_once(agent: &Agent, root: &Root) -> Result<()> {
+    // Another image may have no `echo`, or one that does anything.
+    let builtin = if root.template.is_some() { Builtin::Nothing } else { Builtin::None };
+    let command = Command { builtin: builtin.into(), ..Agent::own_command(&["echo"])? };
+    let finished = agent.run_to_end(command).await?;
+    ensure!(finished.has_succeeded() || root.template.is_some(), "a rehearsal {finished}");
+    Ok(())
 }
 
 /// Does `work`, unless the jail's VMM dies or time runs out first.
