@@ -9,7 +9,7 @@
 
 use std::time::Duration;
 
-use mayfly_proto::flow::PerStream;
+use mayfly_proto::flow::{PerStream, QUEUED_CHUNKS};
 use mayfly_proto::public::open::Target;
 use mayfly_proto::public::run_frame::Frame;
 use mayfly_proto::public::{Open, RunFrame};
@@ -24,7 +24,6 @@ use crate::input::Uplink;
 use crate::retry::Attempts;
 use crate::{Client, Error, Event, Input};
 
-const QUEUED_FRAMES: usize = 4;
 /// A lost release only makes the worker keep the output for longer.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -103,7 +102,7 @@ impl Conversation {
 
     /// Input follows the opening frame at once, without waiting for an answer.
     async fn open(&mut self, attempts: &Attempts) -> Result<Connection, Status> {
-        let (frames, requests) = mpsc::channel(QUEUED_FRAMES);
+        let (frames, requests) = mpsc::channel(QUEUED_CHUNKS);
         let open = Open { target: Some(self.target.clone()), from: Some(self.received.into()) };
         frames.try_send(RunFrame { frame: Some(Frame::Open(open)) }).expect("an empty channel");
         self.uplink.rewind();

@@ -4,7 +4,7 @@ use std::future::{pending, poll_fn};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use mayfly_proto::flow::{MAX_CHUNK, Outbox};
+use mayfly_proto::flow::{FILES_IN_WINDOW, MAX_CHUNK, Outbox, WINDOW};
 use mayfly_proto::public::RunFrame;
 use mayfly_proto::public::run_frame::Frame;
 use mayfly_proto::types::{Ack, Chunk, Command, Stream};
@@ -87,9 +87,10 @@ struct Feed {
 
 impl Feed {
     fn next_chunk(&mut self, context: &mut Context<'_>) -> Option<Chunk> {
-        while self.outbox.has_room() {
+        let window = if self.stream == Stream::FilesIn { FILES_IN_WINDOW } else { WINDOW };
+        while self.outbox.room_in(window) >= MAX_CHUNK {
             if !self.taken.is_empty() {
-                self.outbox.push(&self.taken.split_to(self.taken.len().min(MAX_CHUNK)));
+                self.outbox.push(self.taken.split_to(self.taken.len().min(MAX_CHUNK)));
                 continue;
             }
             match self.source.as_mut().map(|source| source.poll_recv(context)) {
@@ -108,8 +109,6 @@ impl Feed {
 #[cfg(test)]
 mod tests {
     use std::task::Waker;
-
-    use mayfly_proto::flow::WINDOW;
 
     use super::*;
 

@@ -13,8 +13,8 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use mayfly_proto::limits::MAX_REQUEST_BYTES;
-use mayfly_proto::net;
 use mayfly_proto::public::mayfly_server::MayflyServer;
+use mayfly_proto::{net, socket};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -70,6 +70,7 @@ pub async fn serve(gateway: Gateway, listener: TcpListener, tls: Option<Tls>) ->
         .timer(TokioTimer::new())
         .keep_alive_interval(net::PING_INTERVAL)
         .keep_alive_timeout(net::PING_TIMEOUT)
+        .max_frame_size(net::MAX_FRAME)
         .initial_stream_window_size(net::STREAM_WINDOW)
         .initial_connection_window_size(net::CONNECTION_WINDOW)
         .max_concurrent_streams(None);
@@ -91,7 +92,8 @@ impl Front {
     async fn greet(self: Arc<Self>, socket: TcpStream, peer: IpAddr) {
         drop(socket.set_nodelay(true));
         if let Some(Tls(acceptor)) = &self.tls {
-            if let Ok(Ok(socket)) = timeout(net::HANDSHAKE_LIMIT, acceptor.accept(socket)).await {
+            let handshake = socket::accept(acceptor, socket);
+            if let Ok(Ok(socket)) = timeout(net::HANDSHAKE_LIMIT, handshake).await {
                 self.talk(socket, peer).await;
             }
         } else if timeout(net::HANDSHAKE_LIMIT, socket.readable()).await.is_ok() {

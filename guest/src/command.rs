@@ -6,11 +6,12 @@
 //! ```
 
 use std::future::pending;
-use std::io;
+use std::io::{self, IoSlice};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use mayfly_proto::flow::MAX_CHUNK;
+use bytes::{BufMut, Bytes, BytesMut};
+use mayfly_proto::flow::{MAX_CHUNK, WINDOW};
 use mayfly_proto::limits::PROCESSES;
 use mayfly_proto::saturate;
 use mayfly_proto::types::nudge::Nudge;
@@ -22,7 +23,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
 use crate::cgroup::Cgroup;
-use crate::exchange::{Exchange, FRAME_CHUNKS};
+use crate::exchange::Exchange;
 use crate::launcher::{CANNOT_RUN, Job};
 use crate::process::{Children, Process};
 use crate::terminal::{self, Terminal};
@@ -225,10 +226,9 @@ impl Run<'_> {
         let mut watcher = self.exchange.subscribe();
         loop {
             let ready = watcher.wait_for(|exchange| !exchange.inputs[stream].is_starved()).await;
-            let Some(data) = ready.ok().and_then(|exchange| exchange.inputs[stream].front()) else {
-                return;
-            };
-            let Ok(written) = pipe.write(&data).await else { return };
+            let pieces = ready.map(|it| it.inputs[stream].front()).unwrap_or_default();
+            let parts = Vec::from_iter(pieces.iter().map(|piece| IoSlice::new(piece)));
+            let Ok(written @ 1..) = pipe.write_vectored(&parts).await else { return };
             self.exchange.send_modify(|exchange| exchange.inputs[stream].consume(written));
         }
     }
@@ -236,12 +236,18 @@ impl Run<'_> {
     async fn read(&self, pipe: &mut pipe::Receiver, output: Option<(Stream, u64)>) {
         let Some((stream, limit)) = output else { return };
         let mut watcher = self.exchange.subscribe();
-        let chunks = if stream == Stream::FilesOut { FRAME_CHUNKS } else { 1 };
-        let mut buffer = Vec::with_capacity(chunks * MAX_CHUNK);
-        while pipe.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
-            self.exchange.send_modify(|exchange| exchange.write(stream, &buffer, limit));
-            buffer.clear();
-            drop(watcher.wait_for(|exchange| exchange.outputs[stream].has_room()).await);
+        let most = if stream == Stream::FilesOut { FILES_PIPE_BYTES } else { MAX_CHUNK };
+        let mut buffer = BytesMut::new();
+        loop {
+            let ready = watcher.wait_for(|exchange| exchange.outputs[stream].has_room()).await;
+            let room = ready.map_or(0, |exchange| exchange.outputs[stream].room_in(WINDOW));
+            // What is large stays in the outbox as it is, and then this buffer can't be used again.
+            if !buffer.try_reclaim(most) && buffer.capacity() < MAX_CHUNK {
+                buffer = BytesMut::with_capacity(most);
+            }
+            let Ok(1..) = pipe.read_buf(&mut (&mut buffer).limit(room)).await else { return };
+            let data = buffer.split().freeze();
+            self.exchange.send_modify(|exchange| exchange.write(stream, data, limit));
         }
     }
 
@@ -251,7 +257,7 @@ impl Run<'_> {
         mut pipe: pipe::Receiver,
         output: Option<(Stream, u64)>,
         is_terminal: bool,
-    ) -> io::Result<Vec<u8>> {
+    ) -> io::Result<Bytes> {
         // A terminal does not count what is still on its way.
         let most =
             if is_terminal { terminal::MAX_HELD } else { rustix::io::ioctl_fionread(&pipe)? };
@@ -260,8 +266,9 @@ impl Run<'_> {
             && rustix::io::read(&pipe, spare_capacity(&mut rest)).is_ok_and(|count| count > 0)
         {
         }
+        let rest = Bytes::from(rest);
         if let Some((stream, limit)) = output.filter(|_| !rest.is_empty()) {
-            self.exchange.send_modify(|exchange| exchange.write(stream, &rest, limit));
+            self.exchange.send_modify(|exchange| exchange.write(stream, rest.clone(), limit));
         }
         // Closing it would end such a child with SIGPIPE.
         tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use mayfly_proto::flow::{Gap, INPUTS, OUTPUTS, Outbox, PerStream, WINDOW};
+use mayfly_proto::flow::{Gap, INPUTS, OUTPUTS, Outbox, PerStream, QUEUED_CHUNKS, WINDOW};
 use mayfly_proto::guest::GuestFrame;
 use mayfly_proto::saturate;
 use mayfly_proto::types::{Ack, Chunk, Exit, Nudge, Stream};
@@ -12,9 +12,9 @@ use mayfly_proto::types::{Ack, Chunk, Exit, Nudge, Stream};
 use crate::freezer;
 
 /// Input is acknowledged in steps, to save messages. So is stdin that has run dry.
-const ACK_STEP: u64 = WINDOW / 4;
+const ACK_STEP: u64 = WINDOW / 2;
 /// As many as the worker takes.
-pub const FRAME_CHUNKS: usize = OUTPUTS.len();
+const FRAME_CHUNKS: usize = OUTPUTS.len();
 /// They wait only until the process has started.
 const MAX_NUDGES: usize = 64;
 
@@ -42,14 +42,17 @@ impl Inbox {
         self.queue.is_empty() && !self.ended
     }
 
-    pub fn front(&self) -> Option<Bytes> {
-        self.queue.front().cloned()
+    /// As much as is worth one write.
+    pub fn front(&self) -> Vec<Bytes> {
+        self.queue.iter().take(QUEUED_CHUNKS).cloned().collect()
     }
 
-    pub fn consume(&mut self, count: usize) {
+    pub fn consume(&mut self, mut count: usize) {
         self.consumed += count as u64;
-        self.queue[0].advance(count);
-        self.queue.pop_front_if(|front| front.is_empty());
+        while let Some(piece) = self.queue.pop_front_if(|piece| piece.len() <= count) {
+            count -= piece.len();
+        }
+        self.queue.iter_mut().take(1).for_each(|piece| piece.advance(count));
     }
 
     fn ack_is_due(&self, stream: Stream) -> bool {
@@ -114,12 +117,12 @@ impl Exchange {
     }
 
     /// Keeps what fits under `limit`, and drops the rest.
-    pub fn write(&mut self, stream: Stream, data: &[u8], limit: u64) {
+    pub fn write(&mut self, stream: Stream, data: Bytes, limit: u64) {
         let limit = if self.abandoned { 0 } else { limit };
         let room = limit.saturating_sub(self.outputs[stream].pushed());
         let kept = data.len().min(room.try_into().unwrap_or(usize::MAX));
         self.truncated |= kept < data.len();
-        self.outputs[stream].push(&data[..kept]);
+        self.outputs[stream].push(data.slice(..kept));
     }
 
     /// Whether the command may be waiting only because the worker or the caller is away.
@@ -180,18 +183,30 @@ mod tests {
     #[test]
     fn an_abandoned_command_neither_blocks_on_output_nor_runs_out_of_time() {
         let mut exchange = Exchange::default();
-        let flood = vec![0; WINDOW.try_into().unwrap()];
-        exchange.write(Stream::Stdout, &flood, u64::MAX);
+        let flood = Bytes::from(vec![0; WINDOW.try_into().unwrap()]);
+        exchange.write(Stream::Stdout, flood.clone(), u64::MAX);
         assert!(!exchange.outputs[Stream::Stdout].has_room());
         exchange.abandon();
-        exchange.write(Stream::Stdout, &flood, u64::MAX);
+        exchange.write(Stream::Stdout, flood, u64::MAX);
         assert!(exchange.outputs[Stream::Stdout].has_room() && exchange.is_held_up(false));
+    }
+
+    #[test]
+    fn a_write_may_end_inside_any_chunk() {
+        let mut inbox = Inbox::default();
+        for (offset, data) in [(0, "ab"), (2, "cd"), (4, "ef")] {
+            inbox.accept(&Chunk::new(Stream::Stdin, offset, data.into())).unwrap();
+        }
+        inbox.consume(3);
+        assert_eq!(inbox.front(), ["d", "ef"]);
+        inbox.consume(3);
+        assert!(inbox.is_starved());
     }
 
     #[test]
     fn a_new_connection_gets_the_rest_of_the_output_and_the_exit_again() {
         let mut exchange = Exchange::default();
-        exchange.write(Stream::Stdout, b"abcdef", 5);
+        exchange.write(Stream::Stdout, "abcdef".into(), 5);
         exchange.exit = Some(Exit::with_code(3));
         assert_eq!(exchange.take_news().output[0].data, "abcde");
         assert!(exchange.truncated && !exchange.has_news());

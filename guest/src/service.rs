@@ -239,6 +239,9 @@ async fn next_news(exchange: &Shared, connection: u64) -> Option<GuestFrame> {
     let mut frame = None;
     // Nobody waits on what has been sent, so nobody is woken.
     exchange.send_if_modified(|exchange| {
+        if exchange.was_bulky() {
+            heap::keep_until_trimmed();
+        }
         frame = current(exchange).then(|| exchange.take_news());
         false
     });

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "host")]
 pub mod audit;
+mod codec;
 #[cfg(feature = "host")]
 pub mod durable;
 #[cfg(feature = "host")]
@@ -17,6 +18,8 @@ pub mod net;
 mod outcome;
 #[cfg(feature = "host")]
 mod resources;
+#[cfg(feature = "host")]
+pub mod socket;
 #[cfg(feature = "host")]
 mod stored;
 #[cfg(feature = "host")]

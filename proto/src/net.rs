@@ -17,6 +17,8 @@ pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 pub const PING_INTERVAL: Duration = Duration::from_secs(5);
 pub const PING_TIMEOUT: Duration = Duration::from_secs(20);
 pub const STREAM_WINDOW: u32 = 1 << 20;
+/// Room for a batch of chunks. Each frame is a write and a wakeup, and HTTP/2's own limit is 16 KiB.
+pub const MAX_FRAME: u32 = 320 << 10;
 /// The largest that HTTP/2 allows, so that stalled streams can't hold up the others.
 pub const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 
@@ -25,6 +27,7 @@ pub fn endpoint(url: String) -> Result<Endpoint, Error> {
         .connect_timeout(Duration::from_secs(5))
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
+        .max_frame_size(MAX_FRAME)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW))
 }
@@ -33,6 +36,7 @@ pub fn server() -> Server {
     Server::builder()
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
+        .max_frame_size(MAX_FRAME)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
 }

@@ -5,7 +5,7 @@ use std::{fmt, io};
 
 use anyhow::{Context, Result, ensure};
 use hyper_util::rt::TokioIo;
-use mayfly_proto::flow::{MAX_CHUNK, OUTPUTS, WINDOW};
+use mayfly_proto::flow::{BATCH, MAX_CHUNK, OUTPUTS, QUEUED_CHUNKS, WINDOW};
 use mayfly_proto::guest::agent_client::AgentClient;
 use mayfly_proto::guest::host_frame::Frame;
 use mayfly_proto::guest::{GuestFrame, HostFrame, Identity, Start};
@@ -55,6 +55,8 @@ impl Agent {
     pub async fn connect(driver: &dyn Driver, jail: &Jail) -> Result<Self> {
         let greet = || async {
             let mut stream = driver.dial(jail).await?;
+            // The usual size is just short of a batch.
+            rustix::net::sockopt::set_socket_send_buffer_size(&stream, BATCH)?;
             let mut greeting = [0; AGENT_GREETING.len()];
             stream.read_exact(&mut greeting).await?;
             ensure!(greeting == AGENT_GREETING, "these bytes are left from an earlier connection");
@@ -126,7 +128,7 @@ impl Agent {
     }
 
     async fn open_line(&self) -> Result<Line> {
-        let (to_guest, frames) = mpsc::channel(8);
+        let (to_guest, frames) = mpsc::channel(QUEUED_CHUNKS);
         let from_guest = self
             .client
             .clone()

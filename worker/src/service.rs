@@ -8,12 +8,12 @@ use mayfly_proto::fleet::worker_server::Worker;
 use mayfly_proto::fleet::{
     AttachFrame, AttachOpen, Attempt, EvidenceOf, NudgeOf, Police, SaveRequest, TunnelOf,
 };
-use mayfly_proto::flow::{INPUTS, OUTPUTS, PerStream};
+use mayfly_proto::flow::{INPUTS, OUTPUTS, PerStream, QUEUED_CHUNKS};
 use mayfly_proto::limits::MAX_BLOB_PIECE;
 use mayfly_proto::membership::Member;
 use mayfly_proto::types::event::Event as Kind;
 use mayfly_proto::types::{
-    Ack, BlobPiece, Chunk, CommandList, Empty, Event, Metrics, RunResult, Saved, TunnelFrame,
+    Ack, BlobPiece, CommandList, Empty, Event, Metrics, RunResult, Saved, TunnelFrame,
 };
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
@@ -142,7 +142,8 @@ impl Worker for Service {
         };
         let from = open.from.unwrap_or_default().into();
         let (sandbox, spool) = self.open(open).await?;
-        let (breaks, (events, stream)) = (spool.progress.borrow().breaks, mpsc::channel(4));
+        let breaks = spool.progress.borrow().breaks;
+        let (events, stream) = mpsc::channel(QUEUED_CHUNKS);
         let node = Arc::clone(&self.node);
         tokio::spawn(async move {
             spool.attached.send_modify(|count| *count += 1);
@@ -223,13 +224,14 @@ async fn tell(
         for stream in
             OUTPUTS.into_iter().filter(|&stream| before[stream] < progress.offsets[stream])
         {
-            let data = spool.read(stream, told[stream], progress.offsets[stream]);
-            let data = data.map_err(|error| {
+            let chunks = spool.read(stream, told[stream], progress.offsets[stream]);
+            let chunks = chunks.map_err(|error| {
                 Status::data_loss(format!("the worker can't read the output: {error}"))
             })?;
-            let chunk = Chunk::new(stream, told[stream], data);
-            told[stream] = chunk.next_offset();
-            send(Kind::Output(chunk)).await?;
+            for chunk in chunks {
+                told[stream] = chunk.next_offset();
+                send(Kind::Output(chunk)).await?;
+            }
         }
         if told != before {
             continue;

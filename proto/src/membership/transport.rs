@@ -21,6 +21,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tonic::transport::Channel;
 
 use crate::net;
+use crate::socket::{self, Socket, TLS_SEND_BUFFER};
 
 #[derive(Debug, Default)]
 struct Current(RwLock<Option<Arc<CertifiedKey>>>);
@@ -93,7 +94,9 @@ impl Transport {
             async move {
                 let socket = TcpStream::connect(address).await?;
                 socket.set_nodelay(true)?;
-                connector.connect(name, socket).await.map(TokioIo::new)
+                let mut stream = connector.connect(name, Socket::new(socket)).await?;
+                stream.get_mut().1.set_buffer_limit(TLS_SEND_BUFFER);
+                io::Result::Ok(TokioIo::new(stream))
             }
         })))
     }
@@ -102,7 +105,7 @@ impl Transport {
     pub fn accept(
         &self,
         listener: TcpListener,
-    ) -> impl Stream<Item = io::Result<TlsStream<TcpStream>>> + use<> {
+    ) -> impl Stream<Item = io::Result<TlsStream<Socket>>> + use<> {
         let (acceptor, (done, mut connections)) = (self.acceptor.clone(), mpsc::channel(64));
         tokio::spawn(async move {
             while !done.is_closed() {
@@ -112,7 +115,7 @@ impl Transport {
                     continue;
                 };
                 let _only_slower = socket.set_nodelay(true);
-                let (handshake, done) = (acceptor.accept(socket), done.clone());
+                let (handshake, done) = (socket::accept(&acceptor, socket), done.clone());
                 tokio::spawn(async move {
                     if let Ok(Ok(connection)) = timeout(net::HANDSHAKE_LIMIT, handshake).await {
                         drop(done.send(Ok(connection)).await);

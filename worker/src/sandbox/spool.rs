@@ -4,14 +4,16 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytes::Bytes;
-use mayfly_proto::flow::{INPUTS, MAX_CHUNK, OUTPUTS, PerStream, WINDOW};
+use mayfly_proto::flow::{
+    BATCH, FILES_IN_WINDOW, INPUTS, MAX_CHUNK, OUTPUTS, PerStream, QUEUED_CHUNKS,
+};
 use mayfly_proto::id::CommandId;
 use mayfly_proto::types::{Chunk, CommandInfo, Exit, Nudge, Stream};
+use rustix::buffer::spare_capacity;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
@@ -71,7 +73,7 @@ impl Spool {
         accepted_unix_us: u64,
         progress: Progress,
     ) -> (Self, Mailbox) {
-        let ((input, chunks), (nudger, nudges)) = (mpsc::channel(4), mpsc::channel(16));
+        let ((input, chunks), (nudger, nudges)) = (mpsc::channel(QUEUED_CHUNKS), mpsc::channel(16));
         let (progress, cancel, attached) =
             (watch::Sender::new(progress), CancellationToken::new(), watch::Sender::new(0));
         (
@@ -120,11 +122,18 @@ impl Spool {
         self.folder.join(file_name(&self.id, stream))
     }
 
-    pub fn read(&self, stream: Stream, from: u64, to: u64) -> io::Result<Bytes> {
-        let mut data =
-            vec![0; usize::try_from(to - from).map_or(MAX_CHUNK, |left| left.min(MAX_CHUNK))];
-        File::open(self.path(stream))?.read_exact_at(&mut data, from)?;
-        Ok(data.into())
+    /// At most a batch of what lies between the offsets.
+    pub fn read(&self, stream: Stream, from: u64, to: u64) -> io::Result<Vec<Chunk>> {
+        let size = usize::try_from(to - from).map_or(BATCH, |left| left.min(BATCH));
+        let mut data = Vec::with_capacity(size);
+        if rustix::io::pread(File::open(self.path(stream))?, spare_capacity(&mut data), from)? == 0
+        {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        data.truncate(size);
+        let data = Bytes::from(data);
+        let parts = (from..).step_by(MAX_CHUNK).zip(data.chunks(MAX_CHUNK));
+        Ok(parts.map(|(offset, part)| Chunk::new(stream, offset, data.slice_ref(part))).collect())
     }
 
     pub fn stored_bytes(&self) -> u64 {
@@ -153,7 +162,7 @@ impl Spool {
         }
         // After the worker's restart, the agent's count may lag by less than a window.
         let fits = |progress: &Progress| {
-            chunk.next_offset() <= progress.offsets[chunk.stream()] + 2 * WINDOW
+            chunk.next_offset() <= progress.offsets[chunk.stream()] + FILES_IN_WINDOW
         };
         drop(
             self.progress
