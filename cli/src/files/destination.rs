@@ -4,12 +4,14 @@
 //! replaces another only once it is whole.
 
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::Access;
+use mayfly_proto::flow::BATCH;
+use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, linkat};
 use tempfile::NamedTempFile;
 
 use super::Transfer;
@@ -53,8 +55,10 @@ impl Destination {
 
     pub fn add_file(&self, inner: &Path, mode: u32, size: u64, mut data: impl Read) -> Result<()> {
         let mut fill = |file: &mut File| {
-            ensure!(io::copy(&mut data, file)? == size, "it was cut short");
-            Ok(())
+            let capacity = usize::try_from(size).map_or(BATCH, |size| size.min(BATCH));
+            let mut file = BufWriter::with_capacity(capacity, file);
+            ensure!(io::copy(&mut data, &mut file)? == size, "it was cut short");
+            Ok(file.flush()?)
         };
         let path = self.way_to(inner, &self.file)?;
         if inner.as_os_str().is_empty() && self.file == self.folder && is_stream(&path) {
@@ -64,6 +68,21 @@ impl Destination {
         let mut draft = drafts().permissions(permissions).tempfile_in(parent(&path)?)?;
         fill(draft.as_file_mut())?;
         self.publish(draft, &path)
+    }
+
+    /// A file that can become the output itself, and leaves no trace unless it does. There is none for a
+    /// stream, in a folder that is yet to be made, or on a filesystem that can't do this.
+    pub fn unnamed_file(&self, mode: u32) -> Option<File> {
+        let folder = self.file.parent().filter(|_| !is_stream(&self.file))?;
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let file = rustix::fs::open(folder, flags, Mode::from_raw_mode(mode & KEPT_MODE)).ok()?;
+        Some(File::from(file)).filter(|file| path_of(file).exists())
+    }
+
+    pub fn name_file(&self, file: &File) -> Result<()> {
+        let link =
+            |draft: &Path| Ok(linkat(CWD, path_of(file), CWD, draft, AtFlags::SYMLINK_FOLLOW)?);
+        self.publish(drafts().make_in(parent(&self.file)?, link)?, &self.file)
     }
 
     pub fn add_link(&self, inner: &Path, target: &Path) -> Result<()> {
@@ -113,6 +132,10 @@ fn drafts() -> tempfile::Builder<'static, 'static> {
     let mut drafts = tempfile::Builder::new();
     drafts.prefix(".mayfly-");
     drafts
+}
+
+fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 fn parent(path: &Path) -> Result<&Path> {

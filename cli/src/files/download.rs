@@ -1,15 +1,18 @@
 //! `--output`: reads the archive that comes back, which is as hostile as the guest that wrote it.
 
+mod lead;
+
 use std::cell::Cell;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, Write};
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use tar::{Archive, Entry, EntryType};
 
-use super::Transfer;
+use self::lead::Lead;
 use super::destination::Destination;
+use super::{BLOCK, Transfer};
 
 /// The tar reader keeps an entry's long names in memory, however long they claim to be.
 const MAX_HEADER_BYTES: u64 = 32 << 10;
@@ -18,7 +21,9 @@ const MAX_LINK_NAME_BYTES: usize = 32 << 20;
 
 pub struct Download {
     outputs: Vec<Output>,
-    /// The archive waits here for the result, which says what in it is whole.
+    first_header: Vec<u8>,
+    lead: Option<Lead>,
+    /// The rest of the archive waits here for the result, which says what in it is whole.
     spool: File,
 }
 
@@ -38,22 +43,36 @@ impl Download {
             return Ok(None);
         }
         let outputs = outputs.iter().map(Output::new).collect::<Result<_>>()?;
-        Ok(Some(Self { outputs, spool: super::scratch()? }))
+        Ok(Some(Self { outputs, first_header: Vec::new(), lead: None, spool: super::scratch()? }))
     }
 
-    pub fn receive(&mut self, data: &[u8]) -> Result<()> {
+    pub fn receive(&mut self, mut data: &[u8]) -> Result<()> {
+        let lacking = BLOCK - self.first_header.len() as u64;
+        if lacking > 0
+            && (&mut data).take(lacking).read_to_end(&mut self.first_header)? as u64 == lacking
+        {
+            self.lead = Lead::begin(&self.first_header, &self.outputs[0].destination);
+        }
+        let data = self.lead.as_mut().map_or(data, |lead| lead.take(data));
         self.spool.write_all(data).context("can't store the outputs; set TMPDIR to a larger disk")
     }
 
     /// Writes what is safe to write, and returns at most one warning for each output and one for
     /// the archive. `incomplete` is the indexes of the outputs that the guest could not read whole.
     pub fn unpack(self, incomplete: &[u32]) -> Result<Vec<String>> {
-        let Self { mut outputs, mut spool } = self;
+        let Self { mut outputs, mut first_header, lead, mut spool } = self;
         for (index, output) in (0..).zip(&mut outputs) {
             output.destination.incomplete = incomplete.contains(&index);
         }
-        spool.rewind()?;
-        let damage = read_archive(BufReader::new(spool), &mut outputs).err();
+        spool.seek(SeekFrom::Start(lead.as_ref().map_or(0, Lead::padding)))?;
+        if let Some(lead) = lead {
+            let output = &mut outputs[0];
+            output.arrived = true;
+            output.note(Path::new(""), lead.finish(&output.destination));
+            first_header.clear();
+        }
+        let rest = first_header.as_slice().chain(BufReader::new(spool));
+        let damage = read_archive(rest, &mut outputs).err();
         let damage = damage.map(|error| format!("the outputs are incomplete: {error:#}"));
         Ok(outputs.into_iter().filter_map(Output::finish).chain(damage).collect())
     }

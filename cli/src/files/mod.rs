@@ -18,6 +18,9 @@ pub use download::Download;
 pub use gather::Gathered;
 pub use upload::Upload;
 
+/// The size of a header, and what contents are padded to.
+const BLOCK: u64 = 512;
+
 /// `SRC[:DST]`. The last colon divides them, so SRC may hold one if DST is given.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Transfer {

@@ -1,15 +1,16 @@
 //! `--copy`: local files as an archive that is named from the guest's root.
 
 use std::fs::{self, File, Metadata};
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::mem::ManuallyDrop;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use mayfly_proto::TASK_DIR;
+use mayfly_proto::flow::BATCH;
 use tar::{Builder, Header};
 
-use super::Transfer;
+use super::{BLOCK, Transfer};
 
 /// Every guest has these. Their modes are not a copy's to change.
 const GUEST_FOLDERS: [&str; 5] = ["", "task", "tmp", "home/user", "root"];
@@ -93,7 +94,9 @@ fn add_entry(
     let mut header = Header::new_gnu();
     header.set_metadata(meta);
     if meta.is_file() {
-        archive.append_data(&mut header, name, Exactly(File::open(path)?.take(meta.len())))?;
+        let file = File::open(path)?;
+        archive.append_data(&mut header, name, io::empty())?;
+        add_contents(file, meta.len(), archive.get_mut())?;
     } else if meta.is_symlink() {
         archive.append_link(&mut header, name, fs::read_link(path)?)?;
     } else if meta.is_dir() {
@@ -105,18 +108,13 @@ fn add_entry(
     Ok(Vec::new())
 }
 
-/// As many bytes as the header promised, or an error.
-struct Exactly(io::Take<File>);
-
-impl Read for Exactly {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.0.read(buffer)? {
-            0 if !buffer.is_empty() && self.0.limit() > 0 => {
-                Err(io::Error::other("it shrank while it was being read"))
-            }
-            count => Ok(count),
-        }
+/// As many bytes as the header promised, or an error. `tar` would read them 8 KiB at a time.
+fn add_contents(file: File, size: u64, out: &mut impl Write) -> io::Result<()> {
+    let capacity = usize::try_from(size).map_or(BATCH, |size| size.min(BATCH));
+    if io::copy(&mut BufReader::with_capacity(capacity, file.take(size)), out)? < size {
+        return Err(io::Error::other("it shrank while it was being read"));
     }
+    io::copy(&mut io::repeat(0).take(size.next_multiple_of(BLOCK) - size), out).map(drop)
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use mayfly_client::Input;
-use mayfly_proto::flow::MAX_CHUNK;
+use mayfly_proto::flow::{BATCH, MAX_CHUNK};
 use rustix::fs::{FileType, Stat};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 use crate::files::Upload;
 use crate::terminal;
 
-const QUEUED_CHUNKS: usize = 2;
+const QUEUED_WRITES: usize = 2;
 
 pub struct Feeds(JoinSet<Result<()>>);
 
@@ -23,7 +23,7 @@ impl Feeds {
         let mut feeds = Self(JoinSet::new());
         let stdin = (use_stdin && stdin_may_hold_data()).then(|| feeds.spawn(copy_stdin));
         let files = upload.map(|upload| {
-            feeds.spawn(move |pipe| upload.pack(BufWriter::with_capacity(MAX_CHUNK, pipe)))
+            feeds.spawn(move |pipe| upload.pack(BufWriter::with_capacity(BATCH, pipe)))
         });
         (feeds, Input { stdin, files })
     }
@@ -42,7 +42,7 @@ impl Feeds {
         &mut self,
         fill: impl FnOnce(Pipe) -> Result<()> + Send + 'static,
     ) -> mpsc::Receiver<Bytes> {
-        let (sender, receiver) = mpsc::channel(QUEUED_CHUNKS);
+        let (sender, receiver) = mpsc::channel(QUEUED_WRITES);
         self.0.spawn_blocking(move || match fill(Pipe(sender.clone())) {
             // The command has ended, and needs no more.
             Err(_) if sender.is_closed() => Ok(()),

@@ -63,7 +63,7 @@ impl Home {
     fn unpack(&self, entries: &[Vec<u8>], incomplete: &[u32]) -> Vec<String> {
         let output = format!("out:{}", self.path("dst").display()).parse().unwrap();
         let mut download = Download::plan(&[output]).unwrap().unwrap();
-        download.receive(&entries.concat()).unwrap();
+        entries.concat().chunks(500).for_each(|part| download.receive(part).unwrap());
         let warnings = download.unpack(incomplete).unwrap();
         assert_eq!(self.read("precious"), "mine");
         assert!(self.names("").iter().all(|name| name == "dst" || name == "precious"));
@@ -144,6 +144,25 @@ fn only_a_whole_file_replaces_one_that_exists() {
     }
     assert!(home.unpack(&[file()], &[]).is_empty());
     assert_eq!(home.read("dst"), "new");
+}
+
+#[test]
+fn a_large_first_file_skips_the_spool_and_still_replaces_only_when_whole() {
+    let (home, body) = (Home::new(), "0123456".repeat(100_001));
+    let file = || entry(Regular, "0", &body);
+    fs::write(home.path("dst"), "old").unwrap();
+    for (entry, incomplete) in [(file()[..body.len()].to_vec(), &[][..]), (file(), &[0])] {
+        assert_eq!(home.unpack(&[entry], incomplete).len(), 1);
+        assert_eq!(home.read("dst"), "old");
+    }
+
+    let outputs = ["dst", "next"].map(|name| format!("out:{}", home.path(name).display()));
+    let mut download = Download::plan(&outputs.map(|it| it.parse().unwrap())).unwrap().unwrap();
+    download.receive(&[file(), entry(Regular, "1", "small")].concat()).unwrap();
+    assert!(download.spool.metadata().unwrap().len() < 2000);
+    assert_eq!(download.unpack(&[]).unwrap(), [""; 0]);
+    assert!(home.read("dst") == body && home.read("next") == "small");
+    assert_eq!(fs::metadata(home.path("dst")).unwrap().permissions().mode() & 0o7700, 0o700);
 }
 
 #[test]
