@@ -18,7 +18,6 @@ use mayfly_worker::agent::Line;
 use mayfly_worker::factory::{Factory, Vm};
 use mayfly_worker::jail::{Access, FILES, Jail, Limits};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -30,10 +29,11 @@ use crate::by_hand;
 pub const FULL_MEMORY_MIB: u64 = 2048;
 pub const FULL_DIRTY_MIB: u64 = 50;
 
-/// Takes `size` bytes, answers with one, and sends as many back. Its parent ends once it listens.
+/// Takes `size` bytes, answers with one, and sends as many back. A first byte of 1 has them go to a
+/// file and come from it. Its parent ends once it listens.
 const VSOCK_SERVER: &str = "
 import os, socket, sys
-size, block = int(sys.argv[1]), bytearray(1 << 16)
+size, block = int(sys.argv[1]), memoryview(bytearray(1 << 16))
 server = socket.socket(socket.AF_VSOCK)
 server.bind((socket.VMADDR_CID_ANY, 2000))
 server.listen()
@@ -41,21 +41,31 @@ if os.fork():
     sys.exit()
 while True:
     peer, left = server.accept()[0], size
+    file = peer.recv(1)[0] and open('file', 'w+b', 0)
     while left:
-        left -= peer.recv_into(block)
+        count = peer.recv_into(block)
+        left -= count
+        if file:
+            file.write(block[:count])
     peer.sendall(b'.')
+    if file:
+        file.seek(0)
     for _ in range(size // len(block)):
+        if file:
+            file.readinto(block)
         peer.sendall(block)
+    if file:
+        file.close()
+        os.remove('file')
+    peer.close()
 ";
 
-/// Each pair is in and then out. Only Firecracker has vsock.
-#[derive(Deserialize, Serialize)]
-pub struct Channels {
-    /// A bare connection to a process in the guest, with no agent, framing or file.
-    pub vsock_ms: Option<[f64; 2]>,
-    /// A command's stdin and stdout, straight at the agent, to /dev/null and from /dev/zero.
-    pub agent_ms: [f64; 2],
-}
+/// The name of each channel, with its ms in and then out. The barest comes first.
+///
+/// - `vsock` is a connection to a process in the guest, with no agent or framing. QEMU has none.
+/// - `agent` is a command's stdin and stdout, straight at the agent.
+/// - They drop what comes in, and send zeros. With `-file` they write a file and read it, as a copy must.
+pub type Channels = Vec<(String, [f64; 2])>;
 
 /// Reads what a hidden subcommand prints.
 pub fn take<T: DeserializeOwned>(subcommand: &str, emulate: bool) -> Result<T> {
@@ -75,22 +85,31 @@ pub async fn print_channels(factory: &Factory) -> Result<()> {
     // The strict profile may open no vsock.
     let spec = Spec { profile: Profile::Root.into(), ..Spec::default() }.resolved()?;
     let vm = by_hand::exercised(factory, &spec).await?;
-    let agent_ms = medians(async || {
-        let sink = Command { stream_stdin: true, ..shell("exec cat >/dev/null") };
-        let source = shell(&format!(
-            "exec dd if=/dev/zero bs={MAX_CHUNK} count={} status=none",
-            BYTES / MAX_CHUNK
-        ));
-        Ok([timed(stream(&vm, sink)).await?.1, timed(stream(&vm, source)).await?.1])
-    });
-    let mut baseline = Channels { vsock_ms: None, agent_ms: agent_ms.await? };
+    let mut channels = Channels::new();
+    let name = |channel, has_file| format!("{channel}{}", if has_file { "-file" } else { "" });
     if is_firecracker {
         let argv = ["python3", "-c", VSOCK_SERVER, &BYTES.to_string()].map(Into::into).into();
         stream(&vm, Command { argv, ..Command::default() }).await?;
-        baseline.vsock_ms = Some(medians(async || over_vsock(&vm.jail).await).await?);
+        for has_file in [false, true] {
+            let times = medians(async || over_vsock(&vm.jail, has_file).await).await?;
+            channels.push((name("vsock", has_file), times));
+        }
     }
-    println!("{}", serde_json::to_string(&baseline)?);
+    for has_file in [false, true] {
+        let times = medians(async || at_agent(&vm, has_file).await).await?;
+        channels.push((name("agent", has_file), times));
+    }
+    println!("{}", serde_json::to_string(&channels)?);
     Ok(())
+}
+
+async fn at_agent(vm: &Vm, has_file: bool) -> Result<[Duration; 2]> {
+    let (to, from) = if has_file { ("file", "file") } else { ("/dev/null", "/dev/zero") };
+    let sink = Command { stream_stdin: true, ..shell(&format!("exec cat >{to}")) };
+    let count = BYTES / MAX_CHUNK;
+    let source = shell(&format!("exec dd if={from} bs={MAX_CHUNK} count={count} status=none"));
+    let times = [timed(stream(vm, sink)).await?.1, timed(stream(vm, source)).await?.1];
+    stream(vm, shell("rm -f file")).await.and(Ok(times))
 }
 
 /// Runs a command, feeding it if it takes input, and dropping what it prints.
@@ -140,13 +159,17 @@ async fn ask(
     Ok(stream)
 }
 
-async fn over_vsock(jail: &Jail) -> Result<[Duration; 2]> {
+async fn over_vsock(jail: &Jail, has_file: bool) -> Result<[Duration; 2]> {
     let (mut peer, mut data) = (ask(jail, "agent", "CONNECT 2000\n", "OK").await?, vec![1; BYTES]);
+    peer.write_u8(has_file.into()).await?;
     let began = Instant::now();
     peer.write_all(&data).await?;
     peer.read_u8().await?;
     let inward = began.elapsed();
-    Ok([inward, timed(peer.read_exact(&mut data)).await?.1])
+    let (_, outward) = timed(peer.read_exact(&mut data)).await?;
+    // It hangs up once it has cleared up, which must not slow the next sample.
+    peer.read_to_end(&mut data).await?;
+    Ok([inward, outward])
 }
 
 async fn full_snapshot(factory: &Factory) -> Result<[Duration; 1]> {

@@ -49,9 +49,7 @@ pub async fn measure(
     client.kill_sandbox(&id).await?;
 
     let (rate, mut measures) = (|ms: f64| MIB as f64 * 1000.0 / ms, Vec::new());
-    let channels = [("vsock", baseline.vsock_ms), ("agent", Some(baseline.agent_ms))];
-    let channels = channels.into_iter().filter_map(|(name, times)| Some((name, times?)));
-    for (rank, (channel, raw)) in channels.enumerate() {
+    for (rank, (channel, raw)) in baseline.iter().enumerate() {
         for (interface, times) in [("api", api), ("cp", cli)] {
             for (index, way) in ["in", "out"].into_iter().enumerate() {
                 let name = format!("{prefix}/file-{way}/{interface}/vs-{channel}/mib_per_s");
