@@ -1,9 +1,10 @@
 //! Snapshots and forks: sandboxes that start as copies of another.
 
 use futures_util::future::{join_all, try_join_all};
+use mayfly_proto::fleet::SaveRequest;
 use mayfly_proto::limits::{FORKS, require};
 use mayfly_proto::public::{ForkRequest, Sandbox, Snapshot, SnapshotRequest};
-use mayfly_proto::types::{Egress, Spec};
+use mayfly_proto::types::{Egress, Saved, Spec};
 use mayfly_proto::unix_ms;
 use mayfly_scheduler::Found;
 use mayfly_scheduler::format::command::Op;
@@ -16,10 +17,12 @@ use crate::sandboxes::check_lifetime;
 use crate::{Gateway, fingerprint};
 
 impl Gateway {
-    /// The sandbox as it is now. A paused one needs no worker.
-    async fn source(&self, caller: &Caller, id: &str) -> Result<Source, Status> {
+    /// The sandbox as it is now. A paused one needs no worker. Unless `copies` is zero, its worker
+    /// may keep it for that many, and not store it.
+    async fn source(&self, caller: &Caller, id: &str, copies: u32) -> Result<Source, Status> {
         loop {
-            if let Some((saved, target)) = self.save(caller, id, false).await? {
+            let how = SaveRequest { copies, ..SaveRequest::default() };
+            if let Some((saved, target)) = self.save(caller, id, how).await? {
                 return Ok(Source { id: id.into(), saved: Some(saved), worker: target.worker });
             }
             let state = self.scheduler.state();
@@ -42,7 +45,7 @@ impl Gateway {
                 tenant: tenant.clone(),
                 id: id.clone(),
                 spec: original.spec.map(|spec| Spec { egress: None, ..spec }),
-                source: Some(self.source(caller, &sandbox_id).await?),
+                source: Some(self.source(caller, &sandbox_id, 0).await?),
             };
             self.scheduler.propose(&caller.key, Op::TakeSnapshot(take)).await?;
         }
@@ -137,12 +140,11 @@ impl Gateway {
         let first = self.id_for('s', caller, &request.idempotency_key)?;
         let sibling =
             |place| self.scheduler.derive_id('s', &caller.tenant, &format!("{first}/{place}"));
-        let siblings = (1..FORKS.resolve(request.count)?).map(sibling);
-        let ids = Vec::from_iter([first.clone()].into_iter().chain(siblings));
+        let count = FORKS.resolve(request.count)?;
+        let ids = Vec::from_iter([first.clone()].into_iter().chain((1..count).map(sibling)));
         if !self.is_repeat(caller, &first, fingerprint(&request)).await? {
             let copy = self.plan_copy(caller, &request).await?;
-            let source = self.source(caller, &request.id).await?;
-            self.submit_copies(caller, &ids, copy, source).await?;
+            self.submit_fork(caller, &request.id, &ids, copy, count).await?;
         }
         let started = try_join_all(ids.iter().map(|id| self.await_start(caller, id))).await;
         // After any other error the copies may yet start, and a repeat of the request finds them.
@@ -155,6 +157,27 @@ impl Gateway {
             join_all(kills).await.into_iter().collect::<Result<(), _>>()?;
         }
         started
+    }
+
+    /// Copies that start at once beside their original need nothing from the store.
+    async fn submit_fork(
+        &self,
+        caller: &Caller,
+        original: &str,
+        ids: &[String],
+        copy: Single,
+        count: u32,
+    ) -> Result<(), Status> {
+        if self.scheduler.state().has_room_beside(original, count) {
+            let source = self.source(caller, original, count).await?;
+            let is_kept = source.saved.as_ref().and_then(Saved::kept_as).is_some();
+            match self.submit_copies(caller, ids, copy.clone(), source).await {
+                Err(status) if is_kept && status.code() == Code::ResourceExhausted => {}
+                answer => return answer,
+            }
+        }
+        let source = self.source(caller, original, 0).await?;
+        self.submit_copies(caller, ids, copy, source).await
     }
 
     /// Refuses what it can before the original is disturbed.

@@ -115,11 +115,11 @@ impl Gateway {
         &self,
         caller: &Caller,
         id: &str,
-        pause: bool,
+        how: SaveRequest,
     ) -> Result<Option<(Saved, Target)>, Status> {
-        let save = |mut worker: WorkerClient<_>, attempt| async move {
-            let request = SaveRequest { attempt: Some(attempt), pause };
-            worker.save(request).await
+        let save = |mut worker: WorkerClient<_>, attempt| {
+            let request = SaveRequest { attempt: Some(attempt), ..how.clone() };
+            async move { worker.save(request).await }
         };
         self.call_unless_paused(caller, id, save).await
     }
@@ -133,7 +133,8 @@ impl Gateway {
             let stop = Stop { id: id.into(), reason: "it was paused again".into() };
             self.scheduler.propose(&caller.key, Op::GiveUpResuming(stop)).await?;
         }
-        if let Some((_, target)) = self.save(caller, id, true).await? {
+        let pause = SaveRequest { pause: true, ..SaveRequest::default() };
+        if let Some((_, target)) = self.save(caller, id, pause).await? {
             self.await_leaving(caller, &target, &mut self.scheduler.watch(id)).await?;
         }
         self.live_sandbox(caller, id).await

@@ -56,6 +56,11 @@ impl Template {
 }
 
 impl Saved {
+    /// The number under which its worker keeps it, if it is not wholly in the store.
+    pub fn kept_as(&self) -> Option<u64> {
+        self.state.as_ref().filter(|state| state.blobs.is_empty()).map(|state| state.bytes)
+    }
+
     pub fn bundles(&self) -> impl Iterator<Item = &Bundle> {
         self.memory
             .iter()

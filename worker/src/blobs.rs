@@ -1,7 +1,7 @@
 //! Blobs on their way between the worker's files and the fleet's store.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Seek, Write};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -9,8 +9,9 @@ use mayfly_proto::fleet::control_client::ControlClient;
 use mayfly_proto::fleet::{BlobOf, OutputPiece};
 use mayfly_proto::limits::MAX_BLOB_PIECE;
 use mayfly_proto::types::BlobPiece;
-use tonic::Status;
+use rustix::buffer::spare_capacity;
 use tonic::transport::Channel;
+use tonic::{Code, Status};
 
 use crate::briefly;
 use crate::folder::path_of;
@@ -35,6 +36,20 @@ impl Schedulers {
         let found = self.ask(download).await.map_err(briefly).context("can't fetch a blob")?;
         ensure!(found.to_hex().as_str() == digest, "the blob {digest} is damaged");
         Ok(())
+    }
+
+    /// Also keeps a blob that is there from being collected soon.
+    pub async fn has(&self, digest: &str) -> Result<bool> {
+        let offer = |mut scheduler: ControlClient<Channel>| {
+            let piece = Some(BlobPiece { digest: digest.into(), data: Bytes::new() });
+            let nothing = OutputPiece { attempt: Some(self.attempt.clone()), piece };
+            async move { scheduler.write_output(tokio_stream::once(nothing)).await }
+        };
+        // The bytes are compared with the digest only if the store lacks it.
+        match self.ask(offer).await {
+            Err(status) if status.code() == Code::InvalidArgument => Ok(false),
+            answer => answer.map(|_| true).map_err(briefly).context("can't store a blob"),
+        }
     }
 
     pub async fn upload(&self, digest: &str, from: &File) -> Result<()> {
@@ -67,7 +82,7 @@ pub fn digest_of(mut file: &File) -> io::Result<String> {
 pub fn pieces(file: File, size: usize) -> impl Iterator<Item = io::Result<Bytes>> {
     std::iter::from_fn(move || {
         let mut data = Vec::with_capacity(size);
-        let read = (&file).take(size as u64).read_to_end(&mut data);
+        let read = rustix::io::read(&file, spare_capacity(&mut data)).map_err(io::Error::from);
         read.map(|count| (count > 0).then(|| data.into())).transpose()
     })
 }

@@ -61,8 +61,9 @@ impl Worker for Service {
 
     async fn save(&self, request: Request<SaveRequest>) -> Result<Response<Saved>, Status> {
         self.member.require_scheduler(&request)?;
-        let SaveRequest { attempt, pause } = request.into_inner();
-        self.find(attempt).await?.save(pause).await.map(Response::new)
+        let SaveRequest { attempt, pause, copies } = request.into_inner();
+        let (sandbox, depot) = (self.find(attempt).await?, &self.node.around.depot);
+        sandbox.save(pause, copies, depot).await.map(Response::new)
     }
 
     async fn nudge(&self, request: Request<NudgeOf>) -> Result<Response<Empty>, Status> {

@@ -92,6 +92,23 @@ impl<'a> Market<'a> {
         Self { state, offers, total, run_length, shortlists: HashMap::new() }
     }
 
+    /// Room on the worker of this name, or on none.
+    pub fn take_on(
+        &mut self,
+        name: &str,
+        Need { spec, host }: Need,
+        share: Resources,
+        may_emulate: bool,
+    ) -> Option<u32> {
+        let number =
+            *self.state.index.worker_numbers.get(Some(name).filter(|name| !name.is_empty())?)?;
+        let offer = self.offers.iter_mut().find(|offer| offer.number == number)?;
+        (share.fits_in(offer.room) && suits(offer.info, spec, host, may_emulate)).then(|| {
+            offer.room -= share;
+            number
+        })
+    }
+
     /// `is_ready` is asked only once there is room, since it may be costly.
     pub fn take(
         &mut self,
@@ -100,16 +117,10 @@ impl<'a> Market<'a> {
         favourite: &str,
         is_ready: impl FnOnce() -> bool,
     ) -> Option<u32> {
-        let offers = &mut self.offers;
-        if !favourite.is_empty()
-            && let Some(&number) = self.state.index.worker_numbers.get(favourite)
-            && let Some(offer) = offers.iter_mut().find(|offer| offer.number == number)
-            && spec.resources().fits_in(offer.room)
-            && suits(offer.info, spec, host, may_emulate)
-        {
-            offer.room -= spec.resources();
+        if let Some(number) = self.take_on(favourite, need, spec.resources(), may_emulate) {
             return Some(number);
         }
+        let offers = &mut self.offers;
         let shortlist = self.shortlists.entry((need, may_emulate)).or_insert_with(|| {
             let scores = offers.iter_mut().enumerate().filter_map(|(place, offer)| {
                 let worth_a_look = spec.resources().fits_in(offer.room)

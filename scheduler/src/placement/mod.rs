@@ -6,6 +6,9 @@
 //!
 //! A tenant's first job that fits nowhere reserves one worker, or smaller ones would keep it out for
 //! ever. That counts towards the tenant's share, so it holds up no tenant that has less.
+//!
+//! Copies of a VM that only one worker has can't wait or go elsewhere. They get what is left there,
+//! all of them at once, or are turned away.
 
 mod market;
 
@@ -35,6 +38,8 @@ pub struct Plan {
     pub placements: Vec<Placement>,
     /// For jobs whose tenant has lost the grant or quota that they need.
     pub cancellations: Vec<Op>,
+    /// The ids of fresh submissions that must not be admitted.
+    pub turned_away: Vec<String>,
 }
 
 /// When each tenant was last served, so that those with equal shares take turns.
@@ -77,6 +82,7 @@ struct Bidder<'a> {
     /// The kinds of VM that found no room. The first is reserved for, once its charge is due.
     missed: Vec<Need<'a>>,
     has_reserved: bool,
+    waits_for_quota: bool,
     /// The last spec that met no objection. Checking egress is too slow to repeat for a whole batch.
     cleared: Option<&'a Spec>,
     lanes: Vec<Lane<'a>>,
@@ -142,6 +148,7 @@ pub fn plan(
             });
         } else if !bidder.tenant.has_room(bidder.vms, bidder.used, spec) {
             // Smaller jobs must not keep taking the quota that this one waits for.
+            bidder.waits_for_quota = true;
             continue;
         } else if let Some(worker) = market.take(need, bidder.may_emulate, favourite, || {
             batched.is_none_or(|(batch, index)| is_readable(batch, index))
@@ -166,7 +173,33 @@ pub fn plan(
         }
         bids.push(bid(bidder, turn, place, market.total));
     }
+    let is_new = |submit: &Submit| !state.records.singles.contains_key(&submit.id);
+    for submit in fresh.iter().filter(|submit| submit.is_bound() && is_new(submit)) {
+        let tenant = submit.single.as_ref().map(|single| single.tenant.as_str());
+        let bidder = bidders.iter_mut().find(|bidder| Some(bidder.name) == tenant);
+        let has_space = plan.placements.len() + submit.siblings.len() < MAX_PLACEMENTS;
+        match bidder
+            .filter(|_| has_space)
+            .and_then(|one| one.take_all(submit, &mut market, unix_ms))
+        {
+            Some(worker) => plan.placements.extend(
+                [&submit.id].into_iter().chain(&submit.siblings).map(|id| Placement {
+                    worker,
+                    single: id.clone(),
+                    ..Placement::default()
+                }),
+            ),
+            None => plan.turned_away.push(submit.id.clone()),
+        }
+    }
     plan
+}
+
+impl Submit {
+    /// Whether it is for copies that can start on one worker alone.
+    pub fn is_bound(&self) -> bool {
+        self.source.as_ref().and_then(|source| source.saved.as_ref()?.kept_as()).is_some()
+    }
 }
 
 impl<'a> Bidder<'a> {
@@ -191,7 +224,7 @@ impl<'a> Bidder<'a> {
             {
                 let favourite = submit.source.as_ref().map_or("", |source| &source.worker);
                 let waiting = Waiting::single(&submit.id, single, order, favourite);
-                lanes.push(Box::new(std::iter::once(waiting)));
+                lanes.push(Box::new((!submit.is_bound()).then_some(waiting).into_iter()));
             }
         }
         for &number in &account.unfinished_batches {
@@ -220,12 +253,35 @@ impl<'a> Bidder<'a> {
             used: account.used,
             missed: Vec::new(),
             has_reserved: false,
+            waits_for_quota: false,
             cleared: None,
             lanes: lanes.into_iter().map(Iterator::peekable).collect(),
             heads: BinaryHeap::new(),
         };
         (0..bidder.lanes.len()).for_each(|lane| bidder.show_head(lane));
         Some(bidder)
+    }
+
+    /// Room for every copy of a fork on the worker that has their VM.
+    fn take_all(&mut self, submit: &'a Submit, market: &mut Market, unix_ms: u64) -> Option<u32> {
+        let (single, source) = (submit.single.as_ref()?, submit.source.as_ref()?);
+        let need @ Need { spec, .. } = Need { spec: single.spec(), host: single.host() };
+        let (mut share, mut used) = (spec.resources(), self.used);
+        for _ in &submit.siblings {
+            share += spec.resources();
+            used += spec.resources();
+        }
+        let vms = self.vms + submit.siblings.len() as u64;
+        if self.waits_for_quota
+            || self.objection(spec, unix_ms).is_some()
+            || !self.tenant.has_room(vms, used, spec)
+        {
+            return None;
+        }
+        let worker = market.take_on(&source.worker, need, share, self.may_emulate)?;
+        self.vms = vms + 1;
+        self.used += share;
+        Some(worker)
     }
 
     fn objection(&mut self, spec: &'a Spec, unix_ms: u64) -> Option<String> {

@@ -214,6 +214,15 @@ impl Leader {
             let plan =
                 placement::plan(state, &fresh, offers, &mut self.turns, clock.unix_ms, is_readable);
             placements = plan.placements;
+            for command in &mut commands {
+                if let Some(Op::Submit(submit)) = &mut command.op
+                    && submit.is_bound()
+                    && plan.turned_away.contains(&submit.id)
+                {
+                    // Every release refuses this, and the refusal is how the caller hears.
+                    submit.single = None;
+                }
+            }
             commands.extend(
                 plan.cancellations
                     .into_iter()

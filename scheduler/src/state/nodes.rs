@@ -82,6 +82,16 @@ impl State {
         Some(capacity.less(self.index.loads[number as usize].used))
     }
 
+    /// Whether the worker of a sandbox has room for this many more like it.
+    pub fn has_room_beside(&self, id: &str, count: u32) -> bool {
+        self.records.singles.get(id).is_some_and(|single| {
+            let (number, mut share) = (single.worker(), Resources::default());
+            (0..count).for_each(|_| share += single.spec().resources());
+            let room = self.records.workers.get(&number).and_then(|one| self.room_of(number, one));
+            room.is_some_and(|room| share.fits_in(room))
+        })
+    }
+
     pub(super) fn join(
         &mut self,
         request: JoinRequest,

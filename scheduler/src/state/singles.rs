@@ -53,6 +53,11 @@ impl State {
         key: String,
         effects: &mut Effects,
     ) -> Result<(), Status> {
+        if single.is_none() && source.is_some() {
+            return Err(Status::resource_exhausted(
+                "the copies can't all start beside their original",
+            ));
+        }
         let mut single = single
             .filter(|single| single.spec.is_some())
             .ok_or(Status::invalid_argument("no spec"))?;

@@ -13,6 +13,8 @@ use mayfly_proto::types::{Command, Evidence, Exit, Saved, Sighting};
 use parking_lot::Mutex;
 use prost::Message;
 
+use crate::saved::Unstored;
+
 const FILE: &str = "journal";
 const SHORT_BYTES: u64 = 1 << 20;
 
@@ -59,6 +61,9 @@ pub struct Record {
     pub paused: Option<Saved>,
     #[prost(bytes, tag = "16")]
     pub authority_key: Vec<u8>,
+    /// For a copy that started from what its worker had kept.
+    #[prost(message, tag = "17")]
+    pub unstored: Option<Unstored>,
 }
 
 #[derive(Clone, Message, PartialEq)]

@@ -1,5 +1,7 @@
 //! How a sandbox comes by its VM: from the pool, from a saved one, or from the worker's last run.
 
+use std::fs::File;
+use std::io::BufReader;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +17,7 @@ use crate::factory::Vm;
 use crate::image::Root;
 use crate::jail::Jail;
 use crate::pool::Ticket;
+use crate::saved::unpack;
 use crate::snapshot::Snapshot;
 
 const RECONNECTION_LIMIT: Duration = Duration::from_secs(120);
@@ -73,8 +76,20 @@ impl Sandbox {
             let file = depot.root_of(bundle, &self.schedulers).await?;
             Ok(Arc::new(Root { file, digest: saved.root_digest.clone(), template: None }))
         };
+        if let Some(number) = saved.kept_as() {
+            let kept = depot.kept(number)?;
+            let commands = self.unpack_commands(BufReader::new(File::open(&kept.commands)?));
+            let (root, record) = tokio::try_join!(root, commands)?;
+            let vm = factory.restore(&self.spec, &root, kept.snapshot()?, true).await?;
+            depot.count_copy(number);
+            return Ok((vm, Record { unstored: Some(kept.unstored.clone()), ..record }));
+        }
+        let commands = async {
+            let mut parts = depot.cache.fetch(saved.commands.as_slice(), &self.schedulers).await?;
+            self.unpack_commands(unpack(parts.pop().context("it has no commands")?)?).await
+        };
         if self.reboots {
-            let (root, mut record) = tokio::try_join!(root, self.unpack_commands(saved, depot))?;
+            let (root, mut record) = tokio::try_join!(root, commands)?;
             for command in record.commands.values_mut() {
                 command.exit.get_or_insert_with(|| {
                     Exit::because(Outcome::Cancelled, "the sandbox was rebooted")
@@ -87,7 +102,7 @@ impl Sandbox {
         let (root, snapshot, record) = tokio::try_join!(
             root,
             depot.snapshot_of(saved, &self.spec, &self.schedulers),
-            self.unpack_commands(saved, depot)
+            commands
         )?;
         Ok((factory.restore(&self.spec, &root, snapshot, self.is_copy).await?, record))
     }

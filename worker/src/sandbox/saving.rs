@@ -2,11 +2,11 @@
 //!
 //! ```text
 //! drop the commands' streams ─► freeze ─► stop the VM ─► pack ─┬─► store ─► paused
-//!            on any failure, or for a snapshot: go on ◄────────┘
+//!  on any failure, or for a snapshot or a fork: go on ◄────────┘
 //! ```
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,7 +28,7 @@ use crate::agent::Agent;
 use crate::blocking;
 use crate::image::Root;
 use crate::jail::Jail;
-use crate::saved::{self, Depot, Packed, Packer, Remains};
+use crate::saved::{Depot, Kept, Packed, Remains};
 use crate::vmm::file;
 
 /// Flushing the guest's disk takes most of it.
@@ -39,12 +39,20 @@ const MAX_RECORD_BYTES: u64 = 1 << 30;
 pub enum SaveRequest {
     /// The VM goes on while the caller stores it.
     Snapshot(oneshot::Sender<Result<Packed>>),
+    /// The same, but only what it was restored from is to be stored.
+    Fork(oneshot::Sender<Result<(Packed, Kept)>>),
     /// It is answered only if it fails.
     Pause(oneshot::Sender<anyhow::Error>),
 }
 
 impl Sandbox {
-    pub async fn save(&self, pause: bool) -> Result<Saved, Status> {
+    /// Unless `copies` is zero, the depot keeps it for that many.
+    pub async fn save(
+        &self,
+        pause: bool,
+        copies: u32,
+        depot: &Arc<Depot>,
+    ) -> Result<Saved, Status> {
         if self.is_task() {
             return Err(Status::failed_precondition("only a sandbox can be saved"));
         }
@@ -54,6 +62,15 @@ impl Sandbox {
                 let (reply, failure) = oneshot::channel();
                 drop(self.saves.send(SaveRequest::Pause(reply)).await);
                 failure.await.ok().map(Err)
+            } else if copies > 0 {
+                let (reply, forked) = oneshot::channel();
+                drop(self.saves.send(SaveRequest::Fork(reply)).await);
+                let forked = forked.await.ok()?;
+                let keep = async {
+                    let (origin, kept) = forked?;
+                    Ok(depot.keep(origin.store(&self.schedulers).await?, kept, copies))
+                };
+                Some(keep.await)
             } else {
                 let (reply, packed) = oneshot::channel();
                 drop(self.saves.send(SaveRequest::Snapshot(reply)).await);
@@ -81,14 +98,42 @@ impl Sandbox {
         })
     }
 
-    /// No command's stream may be open. Afterwards there is an agent only if the VM was never stopped.
     pub(super) async fn pack(
         &self,
         jail: &Jail,
         agent: &mut Option<Agent>,
         around: &Surroundings,
     ) -> Result<Packed> {
-        let (factory, depot) = (&around.pool.factory, Arc::clone(&around.depot));
+        let (origin, remains) = self.stand_still(jail, agent, around).await?;
+        let (depot, commands) = (Arc::clone(&around.depot), self.pack_commands()?);
+        blocking(move || depot.pack(origin, remains, commands)).await
+    }
+
+    pub(super) async fn pack_for_copies(
+        &self,
+        jail: &Jail,
+        agent: &mut Option<Agent>,
+        around: &Surroundings,
+    ) -> Result<(Packed, Kept)> {
+        let (depot, old) = (Arc::clone(&around.depot), jail.shared(file::MEMORY).await?);
+        let (memory, stopped) = tokio::join!(
+            blocking(move || depot.draft_copy(&old)),
+            self.stand_still(jail, agent, around)
+        );
+        let ((origin, remains), memory) = (stopped?, memory?);
+        let (depot, commands) = (Arc::clone(&around.depot), self.pack_commands()?);
+        blocking(move || depot.pack_for_copies(origin, remains, memory, commands)).await
+    }
+
+    /// Also returns what the VM was restored from. No command's stream may be open. Afterwards there
+    /// is an agent only if the VM was never stopped.
+    async fn stand_still(
+        &self,
+        jail: &Jail,
+        agent: &mut Option<Agent>,
+        around: &Surroundings,
+    ) -> Result<(Saved, Remains)> {
+        let factory = &around.pool.factory;
         let from =
             async |name| jail.shared(name).await.with_context(|| format!("its jail has no {name}"));
         let (memory, disk, root) =
@@ -113,15 +158,8 @@ impl Sandbox {
         }
         if self.saved.is_none() || self.reboots {
             (origin.memory, origin.disk) = Default::default();
-            let (bases, depot) = (
-                [&memory, &disk]
-                    .into_iter()
-                    .chain(&root)
-                    .map(File::try_clone)
-                    .collect::<Result<Vec<_>, _>>()?,
-                Arc::clone(&depot),
-            );
-            blocking(move || depot.pack_bases(&bases)).await?;
+            let bases = [&memory, &disk].into_iter().chain(&root).map(File::try_clone);
+            around.depot.pack_bases(bases.collect::<Result<_, _>>()?).await?;
         }
         self.note_stopped(true)?;
         if let Some(live) = agent.as_ref()
@@ -136,9 +174,9 @@ impl Sandbox {
             disk: (File::open(jail.private_path(file::DISK))?, disk),
             state,
             root,
+            unstored: self.journal.read()?.unstored.unwrap_or_default(),
         };
-        let commands = self.pack_commands()?;
-        blocking(move || depot.pack(origin, remains, commands)).await
+        Ok((origin, remains))
     }
 
     pub(super) async fn thaw(&self, agent: &Agent) -> Result<()> {
@@ -159,7 +197,7 @@ impl Sandbox {
     }
 
     /// A tar archive: what the journal says of the commands, and then their output.
-    fn pack_commands(&self) -> Result<impl FnOnce(&mut Packer) -> Result<()> + use<>> {
+    fn pack_commands(&self) -> Result<impl FnOnce(&mut dyn Write) -> Result<()> + use<>> {
         let commands = self.commands.lock();
         let Record { commands: mut known, cancelled, cut, authority_key, .. } =
             self.journal.read()?;
@@ -181,7 +219,7 @@ impl Sandbox {
                 outputs.push((file_name(&spool.id, stream), File::open(spool.path(stream))?));
             }
         }
-        Ok(move |packer: &mut Packer| {
+        Ok(move |packer: &mut dyn Write| {
             let (mut archive, mut header) = (tar::Builder::new(packer), tar::Header::new_gnu());
             header.set_size(record.len() as u64);
             archive.append_data(&mut header, RECORD_ENTRY, record.as_slice())?;
@@ -192,16 +230,13 @@ impl Sandbox {
         })
     }
 
-    pub(super) async fn unpack_commands(&self, saved: &Saved, depot: &Depot) -> Result<Record> {
-        let parts = depot
-            .cache
-            .fetch(saved.commands.as_slice(), &self.schedulers)
-            .await?
-            .pop()
-            .context("it has no commands")?;
+    pub(super) async fn unpack_commands(
+        &self,
+        archive: impl Read + Send + 'static,
+    ) -> Result<Record> {
         let folder = self.journal.folder.clone();
         blocking(move || {
-            let (mut archive, mut record) = (tar::Archive::new(saved::unpack(parts)?), Vec::new());
+            let (mut archive, mut record) = (tar::Archive::new(archive), Vec::new());
             for entry in archive.entries()? {
                 let mut entry = entry?;
                 let name = String::from_utf8(entry.path_bytes().into())?;

@@ -91,24 +91,28 @@ impl Life {
                 request = self.run_commands(jail, agent, &mut jobs) => Some(request?),
                 () = async { sleep_until(next_try).await; sandbox.expires(true).await }, if !sandbox.is_task() => None,
             };
-            let is_pausing = !matches!(request, Some(SaveRequest::Snapshot(_)));
+            let is_pausing = matches!(request, Some(SaveRequest::Pause(_)) | None);
             sandbox.state.send_modify(|state| {
                 (state.remote, state.saving, state.is_pausing) = (None, Some(save), is_pausing)
             });
             // Input that was on its way is lost, and its senders must start over.
             jobs.iter()
                 .for_each(|job| job.spool.progress.send_modify(|progress| progress.breaks += 1));
-            let packed = sandbox.pack(jail, connection, around).await;
             let reply = match request {
                 Some(SaveRequest::Snapshot(reply)) => {
-                    drop(reply.send(packed));
+                    drop(reply.send(sandbox.pack(jail, connection, around).await));
+                    continue;
+                }
+                Some(SaveRequest::Fork(reply)) => {
+                    drop(reply.send(sandbox.pack_for_copies(jail, connection, around).await));
                     continue;
                 }
                 Some(SaveRequest::Pause(reply)) => Some(reply),
                 None => None,
             };
             let pause = async {
-                let paused = Some(packed?.store(&sandbox.schedulers).await?);
+                let packed = sandbox.pack(jail, connection, around).await?;
+                let paused = Some(packed.store(&sandbox.schedulers).await?);
                 sandbox.journal.append(&Record { paused: paused.clone(), ..Record::default() })?;
                 sandbox.state.send_modify(|state| state.paused = paused);
                 anyhow::Ok(())

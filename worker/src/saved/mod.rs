@@ -4,17 +4,20 @@
 //! a baked snapshot ─► base, stored once ─► + what one VM changed ─► + what its copy changed ─► ...
 //! ```
 
+mod kept;
 mod parcel;
 mod patch;
 
 use std::collections::HashMap;
 use std::fs::{File, Permissions};
-use std::io::BufReader;
+use std::io::{BufReader, Write};
+use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
+use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use mayfly_proto::id::random_text;
 use mayfly_proto::limits::{MAX_IMAGE_BYTES, MIB};
@@ -23,7 +26,8 @@ use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 use tokio::time::timeout;
 
-pub use self::parcel::{Packer, Parcel};
+pub use self::kept::{Kept, Unstored};
+use self::parcel::Parcel;
 use crate::blocking;
 use crate::cache::{Cache, Keep, Parts};
 use crate::link::Schedulers;
@@ -31,6 +35,8 @@ use crate::snapshot::{Snapshot, sparse};
 
 /// A longer chain is stored anew as one patch.
 const MAX_PATCHES: usize = 32;
+/// One that has been forgotten is only packed again.
+const MAX_BASES: usize = 4096;
 const MAX_STATE_BYTES: u64 = 64 * MIB;
 /// For each blob. A VM must not stand still for as long as an outage lasts.
 const UPLOAD_LIMIT: Duration = Duration::from_secs(180);
@@ -44,12 +50,14 @@ pub struct Remains {
     pub state: File,
     /// If it is an image that no other worker can make.
     pub root: Option<File>,
+    pub unstored: Unstored,
 }
 
 /// A saved VM, with those of its blobs that the store may lack.
 pub struct Packed {
     pub saved: Saved,
-    parcels: Vec<Parcel>,
+    /// Each with whether it is new, and not one that other VMs have too.
+    parcels: Vec<(Parcel, bool)>,
 }
 
 /// Locked while it is being packed.
@@ -57,12 +65,20 @@ type Base = Arc<Mutex<Option<Bundle>>>;
 
 pub struct Depot {
     pub cache: Arc<Cache>,
-    /// Files that many VMs start from, by inode and time of writing.
-    bases: Mutex<HashMap<(u64, SystemTime), Base>>,
+    /// Files that many VMs start from, by inode, time of writing, and whether all of it is meant.
+    bases: Mutex<HashMap<(u64, SystemTime, bool), Base>>,
+    /// By number, each with how many of its copies have yet to start.
+    kept: Mutex<HashMap<u64, (Arc<Kept>, u32)>>,
 }
 
 fn key_of(patches: &[Bundle]) -> String {
     Vec::from_iter(patches.iter().map(|patch| patch.blobs.join(" "))).join(" + ") + " applied"
+}
+
+fn enclose(parcels: &mut Vec<(Parcel, bool)>, parcel: Parcel, is_new: bool) -> Bundle {
+    let bundle = parcel.bundle.clone();
+    parcels.push((parcel, is_new));
+    bundle
 }
 
 pub fn unpack(parts: Parts) -> Result<BufReader<zstd::Decoder<'static, BufReader<Parts>>>> {
@@ -71,7 +87,7 @@ pub fn unpack(parts: Parts) -> Result<BufReader<zstd::Decoder<'static, BufReader
 
 impl Depot {
     pub fn new(cache: Arc<Cache>) -> Arc<Self> {
-        Arc::new(Self { cache, bases: Mutex::default() })
+        Arc::new(Self { cache, bases: Mutex::default(), kept: Mutex::default() })
     }
 
     fn pack_patch(&self, new: &File, old: Option<&File>) -> Result<Parcel> {
@@ -79,52 +95,80 @@ impl Depot {
     }
 
     /// The same file always gives the same blobs, so the store takes it only once.
-    fn pack_base(&self, file: &File) -> Result<Parcel> {
-        let meta = file.metadata()?;
-        let known =
-            Arc::clone(self.bases.lock().entry((meta.ino(), meta.modified()?)).or_default());
+    fn pack_base(&self, file: &File, only: Option<&[Range<u64>]>) -> Result<Parcel> {
+        let (meta, mut bases) = (file.metadata()?, self.bases.lock());
+        if bases.len() >= MAX_BASES {
+            bases.clear();
+        }
+        let key = (meta.ino(), meta.modified()?, only.is_none());
+        let known = Arc::clone(bases.entry(key).or_default());
+        drop(bases);
         let mut known = known.lock();
+        let pack = || match only {
+            Some(parts) => Parcel::pack(&self.cache, |to| patch::write_parts(file, parts, to)),
+            None => self.pack_patch(file, None),
+        };
         let parcel = known
             .take()
             .and_then(|bundle| Parcel::find(&self.cache, bundle))
-            .map_or_else(|| self.pack_patch(file, None), Ok)?;
+            .map_or_else(pack, Ok)?;
         *known = Some(parcel.bundle.clone());
         Ok(parcel)
     }
 
     /// Comes before a VM is stopped, so that it does not wait for this the first time.
-    pub fn pack_bases(&self, files: &[File]) -> Result<()> {
-        files.iter().try_for_each(|file| self.pack_base(file).map(drop))
+    pub async fn pack_bases(self: &Arc<Self>, files: Vec<File>) -> Result<()> {
+        let pack = |file: File| {
+            let depot = Arc::clone(self);
+            blocking(move || depot.pack_base(&file, None).map(drop))
+        };
+        try_join_all(files.into_iter().map(pack)).await.map(drop)
     }
 
     /// `saved` is what the VM was restored from, and has no patches if that was baked.
+    fn pack_origin(&self, mut saved: Saved, remains: &Remains) -> Result<Packed> {
+        let mut parcels = Vec::new();
+        let mut base = |file| {
+            let parcel = self.pack_base(file, None)?;
+            anyhow::Ok(enclose(&mut parcels, parcel, false))
+        };
+        for (patches, (_, old)) in
+            [(&mut saved.memory, &remains.memory), (&mut saved.disk, &remains.disk)]
+        {
+            if patches.is_empty() {
+                patches.push(base(old)?);
+            }
+        }
+        if let Some(root) = remains.root.as_ref().filter(|_| saved.root.is_none()) {
+            saved.root = Some(base(root)?);
+        }
+        Ok(Packed { saved, parcels })
+    }
+
     pub fn pack(
         &self,
-        mut saved: Saved,
+        saved: Saved,
         remains: Remains,
-        commands: impl FnOnce(&mut Packer) -> Result<()>,
+        commands: impl FnOnce(&mut dyn Write) -> Result<()>,
     ) -> Result<Packed> {
-        let (mut parcels, mut new_bytes) = (Vec::new(), 0);
-        let mut keep = |parcel: Parcel, is_new: bool| {
-            new_bytes += if is_new { parcel.bundle.bytes } else { 0 };
-            let bundle = parcel.bundle.clone();
-            parcels.push(parcel);
-            bundle
-        };
-        for (patches, (new, old)) in
-            [(&mut saved.memory, remains.memory), (&mut saved.disk, remains.disk)]
-        {
-            if patches.is_empty() || patches.len() >= MAX_PATCHES {
-                *patches = vec![keep(self.pack_base(&old)?, false)];
+        let Packed { mut saved, mut parcels } = self.pack_origin(saved, &remains)?;
+        let mut add = |parcel, is_new| enclose(&mut parcels, parcel, is_new);
+        for (patches, (new, old), unstored) in [
+            (&mut saved.memory, remains.memory, remains.unstored.memory.ranges()),
+            (&mut saved.disk, remains.disk, remains.unstored.disk.ranges()),
+        ] {
+            if patches.len() >= MAX_PATCHES {
+                *patches = vec![add(self.pack_base(&old, None)?, false)];
+            } else if !unstored.is_empty() {
+                patches.push(add(self.pack_base(&old, Some(&unstored))?, false));
             }
-            patches.push(keep(self.pack_patch(&new, Some(&old))?, true));
+            patches.push(add(self.pack_patch(&new, Some(&old))?, true));
         }
-        if let Some(root) = remains.root.filter(|_| saved.root.is_none()) {
-            saved.root = Some(keep(self.pack_base(&root)?, false));
-        }
-        saved.state = Some(keep(self.pack_patch(&remains.state, None)?, true));
-        saved.commands = Some(keep(Parcel::pack(&self.cache, commands)?, true));
-        Ok(Packed { saved: Saved { new_bytes, ..saved }, parcels })
+        saved.state = Some(add(self.pack_patch(&remains.state, None)?, true));
+        saved.commands = Some(add(Parcel::pack(&self.cache, |packer| commands(packer))?, true));
+        let new = parcels.iter().filter(|(_, is_new)| *is_new);
+        saved.new_bytes = new.map(|(parcel, _)| parcel.bundle.bytes).sum();
+        Ok(Packed { saved, parcels })
     }
 
     /// The file that the patches make. Copies of one VM share it, and its pages.
@@ -209,15 +253,18 @@ impl Depot {
 
 impl Packed {
     pub async fn store(self, schedulers: &Schedulers) -> Result<Saved> {
-        let blobs = Vec::from_iter(
-            self.parcels
-                .into_iter()
-                .flat_map(|parcel| parcel.bundle.blobs.into_iter().zip(parcel.files)),
-        );
-        let upload = |(digest, file): (String, File)| async move {
-            timeout(UPLOAD_LIMIT, schedulers.upload(&digest, &file))
-                .await
-                .context("the blob store does not answer")?
+        let blobs = Vec::from_iter(self.parcels.into_iter().flat_map(|(parcel, is_new)| {
+            parcel.bundle.blobs.into_iter().zip(parcel.files).map(move |blob| (blob, is_new))
+        }));
+        let upload = |((digest, file), is_new): ((String, File), bool)| async move {
+            // Megabytes would be on their way before the store could say that it has them.
+            let upload = async {
+                if is_new || !schedulers.has(&digest).await? {
+                    schedulers.upload(&digest, &file).await?;
+                }
+                anyhow::Ok(())
+            };
+            timeout(UPLOAD_LIMIT, upload).await.context("the blob store does not answer")?
         };
         stream::iter(blobs)
             .map(upload)

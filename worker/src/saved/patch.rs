@@ -4,7 +4,8 @@
 //! has eight bytes, with the lowest first. It is stored, so this never changes.
 
 use std::fs::File;
-use std::io::{BufRead, Write};
+use std::io::{self, BufRead, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, ensure};
@@ -17,6 +18,34 @@ const LONGEST_RUN: usize = 1 << 20;
 /// A hole in `new` stands for no change. With no `old`, the patch is for a file of zeros.
 pub fn write(new: &File, old: Option<&File>, to: &mut impl Write) -> Result<()> {
     to.write_all(&new.metadata()?.len().to_le_bytes())?;
+    compare(new, old, |offset, data| write_run(offset, data, to))
+}
+
+/// A patch that holds these parts of a file, which are in order and apart.
+pub fn write_parts(file: &File, parts: &[Range<u64>], to: &mut impl Write) -> Result<()> {
+    to.write_all(&file.metadata()?.len().to_le_bytes())?;
+    let mut data = vec![0; LONGEST_RUN];
+    for part in parts {
+        for start in part.clone().step_by(LONGEST_RUN) {
+            let data = &mut data[..usize::try_from(part.end - start)?.min(LONGEST_RUN)];
+            file.read_exact_at(data, start)?;
+            write_run(start, data, to)?;
+        }
+    }
+    Ok(())
+}
+
+fn write_run(offset: u64, data: &[u8], to: &mut impl Write) -> io::Result<()> {
+    to.write_all([offset, data.len() as u64].map(u64::to_le_bytes).as_flattened())?;
+    to.write_all(data)
+}
+
+/// Gives `found` the offset and the bytes of each run that a patch would hold.
+pub fn compare(
+    new: &File,
+    old: Option<&File>,
+    mut found: impl FnMut(u64, &[u8]) -> io::Result<()>,
+) -> Result<()> {
     let (mut after, mut before) = (vec![0; LONGEST_RUN], vec![0; LONGEST_RUN]);
     for extent in sparse::extents(new)? {
         let extent = extent?;
@@ -34,10 +63,7 @@ pub fn write(new: &File, old: Option<&File>, to: &mut impl Write) -> Result<()> 
             for run in changes.chunk_by(PartialEq::eq) {
                 let data = &after[at..length.min(at + run.len() * BLOCK)];
                 if run[0] {
-                    to.write_all(
-                        [start + at as u64, data.len() as u64].map(u64::to_le_bytes).as_flattened(),
-                    )?;
-                    to.write_all(data)?;
+                    found(start + at as u64, data)?;
                 }
                 at += data.len();
             }

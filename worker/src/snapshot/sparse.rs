@@ -26,11 +26,17 @@ pub fn extents(file: &File) -> io::Result<impl Iterator<Item = io::Result<Range<
     Ok(std::iter::from_fn(move || next().transpose()))
 }
 
-pub fn copy(source: &File, mut target: &File) -> io::Result<()> {
+pub fn copy(source: &File, target: &File) -> io::Result<()> {
+    lay(source, target, drop)
+}
+
+/// Leaves `target` as it is where `source` has holes, and tells of each other part.
+pub fn lay(source: &File, mut target: &File, mut note: impl FnMut(Range<u64>)) -> io::Result<()> {
     let mut reader = File::open(path_of(source))?;
     target.set_len(source.metadata()?.len())?;
     extents(source)?.try_for_each(|extent| {
         let Range { start, end } = extent?;
+        note(start..end);
         reader.seek(io::SeekFrom::Start(start))?;
         target.seek(io::SeekFrom::Start(start))?;
         io::copy(&mut reader.by_ref().take(end - start), &mut target).map(drop)

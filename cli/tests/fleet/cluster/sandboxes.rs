@@ -56,6 +56,27 @@ fn a_resume_waits_for_quota() {
 }
 
 #[test]
+fn copies_that_must_wait_or_go_elsewhere_come_from_the_store() {
+    let mut cluster = Cluster::start(1, "");
+    cluster.add_worker("w1", 3, "");
+    let lab = cluster.tenant("lab", "--vms 2");
+    let original = lab.sandbox("");
+    original.exec("", "echo kept >note").ok();
+    let mut task = lab.mayfly("run -- cat").with_stdin().spawn();
+    task.send(b"up");
+    task.wait_for("up");
+    let mut fork = original.call("fork", "").spawn();
+    let waits = || lab.list("sandbox list").iter().any(|one| one["state"] == "queued");
+    eventually("the copy waits for quota", waits);
+    cluster.add_worker("w2", 1, "");
+    cluster.mayfly("node cordon w1").ok();
+    task.close_stdin();
+    let copy = fork.finish().expect(0).text().trim_end().to_owned();
+    row(&lab.list("sandbox list"), json!({"id": copy, "worker": "w2"}));
+    assert_eq!(lab.mayfly(&format!("sandbox exec {copy} -- cat note")).ok(), "kept\n");
+}
+
+#[test]
 fn calls_fail_promptly_while_the_worker_is_unreachable() {
     let mut cluster = Cluster::with_slots(1);
     let sandbox = cluster.sandbox("");

@@ -132,6 +132,46 @@ fn copies_share_their_past_and_nothing_else() {
 }
 
 #[test]
+fn a_fork_stores_nothing_and_a_copy_of_a_copy_stores_its_whole_past() {
+    let fleet = Fleet::exclusive();
+    let stored_mib = || fleet.list("tenant").remove(0)["in_use"]["storage_mib"].as_u64().unwrap();
+    let sums = "md5sum /dev/shm/* *";
+    let write = |sandbox: &Sandbox, name| {
+        let script = format!("head -c 4M /dev/urandom | tee /dev/shm/{name} >{name}; {sums}");
+        sandbox.exec("", &script).ok()
+    };
+    let original = fleet.sandbox("");
+    // The first fork stores the template's snapshot.
+    drop(original.fork(""));
+    let before = stored_mib();
+    write(&original, "first");
+    let child = original.fork("").remove(0);
+    write(&original, "later");
+    drop(original);
+    let written = write(&child, "second");
+    let copies = child.fork("--count 2");
+    drop(child);
+    assert!(stored_mib() <= before + 1);
+
+    // The worker forgets all but its journals, before the pauses and again after them.
+    fleet.crash("worker-1");
+    let stored = Vec::from_iter(copies.iter().map(|copy| {
+        eventually("the worker is back", || copy.exec("", "true").finish().status == Some(0));
+        copy.call("pause", "").ok();
+        stored_mib() - before
+    }));
+    assert!(stored[0] >= 16 && stored[1] < stored[0] + 8, "they share nothing: {stored:?}");
+    fleet.crash("worker-1");
+    for copy in copies {
+        copy.call("resume", "").ok();
+        assert_eq!(copy.exec("", sums).ok(), written);
+        copy.call("pause", "").ok();
+        copy.call("resume", "--reboot").ok();
+        assert!(written.ends_with(&copy.exec("", "md5sum first second").ok()));
+    }
+}
+
+#[test]
 fn a_command_streams_on_through_a_snapshot() {
     let fleet = Fleet::exclusive();
     let (sandbox, data) = (fleet.sandbox(""), noise(6 << 20));

@@ -21,7 +21,7 @@ use crate::format::{
     AddTasks, Batch, Greet, Hear, JoinToken, Run, Single, Stop, StoreBlob, Submit, Sweep,
 };
 use crate::frame;
-use crate::placement::{Offer, Turns, plan};
+use crate::placement::{Offer, Plan, Turns, plan};
 
 const HOUR_US: u64 = 3_600_000_000;
 
@@ -187,16 +187,24 @@ impl Fleet {
 
     /// Places what it can, and says `ID@WORKER` for each, in order.
     fn place(&mut self) -> String {
+        self.place_with(&[])
+    }
+
+    /// In the entry that admits those of `fresh` that are not turned away.
+    fn place_with(&mut self, fresh: &[&Submit]) -> String {
         let offers = self.pools.iter_mut().filter_map(|(&number, pools)| {
             let info = self.state.records.workers[&number].info.as_ref().unwrap();
             Some(Offer { number, info, room: self.state.room_on(number)?, pools })
         });
-        let placements =
-            plan(&self.state, &[], offers.collect(), &mut self.turns, 0, |_, _| true).placements;
+        let Plan { placements, turned_away, .. } =
+            plan(&self.state, fresh, offers.collect(), &mut self.turns, 0, |_, _| true);
+        let admitted = fresh.iter().filter(|submit| !turned_away.contains(&submit.id));
+        let commands = admitted
+            .map(|&submit| Command { op: Some(Op::Submit(submit.clone())), ..Command::default() })
+            .collect();
         let said: Vec<_> =
             placements.iter().map(|one| format!("{}@{}", one.single, one.worker)).collect();
-        let effects =
-            self.state.apply(Entry { time: Some(self.time), commands: Vec::new(), placements });
+        let effects = self.state.apply(Entry { time: Some(self.time), commands, placements });
         self.carry_out(effects);
         said.join(" ")
     }

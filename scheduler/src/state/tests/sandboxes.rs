@@ -202,3 +202,28 @@ fn copies_and_snapshots_each_hold_what_they_came_from() {
     fleet.apply(Op::DeleteSnapshot(Named { tenant: "a".into(), name: "v".into() })).unwrap();
     assert_eq!(fleet.blobs_at(3), "");
 }
+
+#[test]
+fn copies_of_a_kept_vm_all_start_at_once_on_its_worker_or_are_not_admitted() {
+    let mut fleet = Fleet::with_paused(&[3, 8]);
+    let fork = |fleet: &mut Fleet, ids: &[&str]| {
+        let saved = saved("p").map(|saved| Saved { state: Some(Default::default()), ..saved });
+        let placed = fleet.place_with(&[&Submit {
+            id: ids[0].into(),
+            siblings: texts(&ids[1..]),
+            single: Some(Single { machine: "m".into(), ..brief() }),
+            source: Some(Source { id: "s".into(), saved, worker: "w1".into() }),
+            checked_through: 0,
+        }]);
+        assert_eq!(fleet.is_live(ids[0]), !placed.is_empty());
+        placed
+    };
+    assert_eq!(fork(&mut fleet, &["a", "b", "c", "d"]), "");
+    fleet.set_tenant("a", 1, Quota { vms: 2, ..Quota::default() });
+    assert_eq!(fork(&mut fleet, &["a", "b", "c"]), "");
+    assert_eq!(fork(&mut fleet, &["a", "b"]), "a@1 b@1");
+    fleet.set_tenant("a", 1, Quota { cpus: 4, ..Quota::default() });
+    fleet.submit("x", task("a", 3));
+    assert_eq!(fork(&mut fleet, &["c"]), "", "it took the quota that `x` waits for");
+    assert_eq!(fleet.state.records.singles["b"].worker(), 1);
+}
