@@ -59,7 +59,8 @@ impl Revocation {
 
     /// Whether it covers a VM of this guest kernel on this worker.
     pub fn covers_vm(&self, kernel: &str, worker: &WorkerInfo) -> bool {
-        let version = |part: Part| if part.needs_drain() { worker.version_of(part) } else { kernel };
+        let version =
+            |part: Part| if part.needs_drain() { worker.version_of(part) } else { kernel };
         PARTS.into_iter().any(|part| self.covers(part, version(part)))
     }
 

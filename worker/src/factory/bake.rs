@@ -9,7 +9,7 @@ use mayfly_proto::limits::MIB;
 use mayfly_proto::types::{Spec, Template};
 use tokio::time::{sleep, timeout};
 
-use super::{Factory, STEP_LIMIT, blame_guest, hang, while_alive};
+use super::{Factory, STEP_LIMIT, blame_guest, hang, rehearse_once, while_alive};
 use crate::agent::{Agent, Finished};
 use crate::blocking;
 use crate::image::{Kernel, Root};
@@ -29,7 +29,7 @@ impl Factory {
         kernel: &Kernel,
         share: Share,
     ) -> Result<Snapshot> {
-        // Until something has run, a guest is the same for both profiles.
+        // Until it is prepared, a guest is the same for both profiles.
         let parts = (&root.digest, spec.resources(), root.has_start().then_some(spec.profile));
         let parts = (parts, &kernel.image.digest, self.machine());
         let key = self.setting.clone().update(format!("{parts:?}").as_bytes()).finalize().to_hex();
@@ -89,6 +89,9 @@ impl Factory {
                         Err(error) if is_saved_disk => tracing::warn!("after a reboot, {error:#}"),
                         warmed => warmed?,
                     }
+                } else if !is_saved_disk {
+                    // What it reads and sets up is then shared, where each clone would have a copy.
+                    rehearse_once(&agent, root).await?;
                 }
                 agent.freeze().await
             })

@@ -112,11 +112,7 @@ impl Jails {
     }
 
     /// This blocks for as long as an install takes, and holds up no jail.
-    pub fn ask_installer(
-        &self,
-        request: &installer::Request,
-        fds: &[BorrowedFd],
-    ) -> Result<()> {
+    pub fn ask_installer(&self, request: &installer::Request, fds: &[BorrowedFd]) -> Result<()> {
         let socket = self.installer.as_ref().context(
             "this worker installs nothing on its host; start it with --trust-apt or --trust-digests",
         )?;

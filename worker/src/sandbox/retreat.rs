@@ -82,7 +82,7 @@ impl Sandbox {
     ) -> Exit {
         if let Some(jail) = jail.as_ref().filter(|_| self.can_be_saved()) {
             let saved = async {
-                self.stand_still(jail, agent.take(), around).await?;
+                self.stop_for_good(jail, agent.take(), around).await?;
                 while let Err(error) = self.store_pause(self.pack(jail, agent, around).await).await
                 {
                     anyhow::ensure!(jail.is_alive(), error);
@@ -103,7 +103,7 @@ impl Sandbox {
     }
 
     /// A guest that does not flush in time is stopped all the same, and loses what it had not written.
-    async fn stand_still(
+    async fn stop_for_good(
         &self,
         jail: &Jail,
         mut agent: Option<Agent>,

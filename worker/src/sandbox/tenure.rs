@@ -98,7 +98,7 @@ impl Life {
                     None
                 }
             };
-            let is_pausing = !matches!(request, Some(SaveRequest::Snapshot(_)));
+            let is_pausing = matches!(request, Some(SaveRequest::Pause(_)) | None);
             sandbox.state.send_modify(|state| {
                 (state.remote, state.saving, state.is_pausing) = (None, Some(save), is_pausing);
                 state.is_moving = is_moving;
@@ -106,15 +106,19 @@ impl Life {
             // Input that was on its way is lost, and its senders must start over.
             jobs.iter()
                 .for_each(|job| job.spool.progress.send_modify(|progress| progress.breaks += 1));
-            let packed = sandbox.pack(jail, connection, around).await;
             let reply = match request {
                 Some(SaveRequest::Snapshot(reply)) => {
-                    drop(reply.send(packed));
+                    drop(reply.send(sandbox.pack(jail, connection, around).await));
+                    continue;
+                }
+                Some(SaveRequest::Fork(reply)) => {
+                    drop(reply.send(sandbox.pack_for_copies(jail, connection, around).await));
                     continue;
                 }
                 Some(SaveRequest::Pause(reply)) => Some(reply),
                 None => None,
             };
+            let packed = sandbox.pack(jail, connection, around).await;
             match (sandbox.store_pause(packed).await, reply) {
                 (Ok(()), _) => return Err(paused()),
                 (Err(error), Some(reply)) => drop(reply.send(error)),
