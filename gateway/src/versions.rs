@@ -1,10 +1,11 @@
 //! Packages and revocations.
 
-use aws_lc_rs::digest::{Context, SHA256};
+use std::io::Write;
+
 use futures_util::TryStreamExt;
 use mayfly_proto::limits::{BUNDLE_PART_BYTES, Invalid, MAX_PACKAGE_BYTES, require};
 use mayfly_proto::public::RevokeRequest;
-use mayfly_proto::software::check_version;
+use mayfly_proto::software::{Sha256, check_version};
 use mayfly_proto::types::bundle::Compression;
 use mayfly_proto::types::package::Format;
 use mayfly_proto::types::{Bundle, Package, Part, Revocation};
@@ -56,14 +57,14 @@ impl Gateway {
     }
 
     async fn sha256(&self, tenant: &str, bundle: &Bundle) -> Result<String, Status> {
-        let mut hasher = Context::new(&SHA256);
+        let mut hasher = Sha256::default();
         for digest in &bundle.blobs {
             let mut pieces = self.scheduler.get_blob(tenant, digest).await?;
             while let Some(piece) = pieces.try_next().await? {
-                hasher.update(&piece.data);
+                hasher.write_all(&piece.data)?;
             }
         }
-        Ok(hasher.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+        Ok(hasher.finish())
     }
 
     pub async fn remove_package(&self, caller: &Caller, version: String) -> Result<(), Status> {

@@ -1,5 +1,9 @@
 //! The versions that a worker runs, and that rollouts change.
 
+use std::io::{self, Read, Write};
+
+use aws_lc_rs::digest::{Context, SHA256};
+
 use crate::limits::{Invalid, MAX_NAME_BYTES, require};
 use crate::types::package::Format;
 use crate::types::{Package, Part, Revocation, WorkerInfo};
@@ -14,6 +18,39 @@ pub fn check_version(version: &str) -> Result<(), Invalid> {
     require(is_plain, || {
         format!("{version:.64?} is not a version; write it as `mayfly kernel list` does")
     })
+}
+
+/// The digest by which makers name their packages.
+pub struct Sha256(Context);
+
+impl Default for Sha256 {
+    fn default() -> Self {
+        Self(Context::new(&SHA256))
+    }
+}
+
+impl Sha256 {
+    /// In hex, like [`Self::finish`].
+    pub fn of(mut bytes: impl Read) -> io::Result<String> {
+        let mut sum = Self::default();
+        io::copy(&mut bytes, &mut sum)?;
+        Ok(sum.finish())
+    }
+
+    pub fn finish(self) -> String {
+        hex::encode(self.0.finish())
+    }
+}
+
+impl Write for Sha256 {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 impl Part {

@@ -11,15 +11,14 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use aws_lc_rs::digest::{self, SHA256};
 use mayfly_client::Client;
 use mayfly_proto::limits::{MAX_PACKAGE_BYTES, MAX_UNPACKED_PACKAGE_BYTES, MIB};
-use mayfly_proto::software::check_version;
+use mayfly_proto::software::{Sha256, check_version};
 use mayfly_proto::types::Package;
 use mayfly_proto::types::bundle::Compression;
 use mayfly_proto::types::package::Format;
 
-use crate::section::{BUFFER_BYTES, Section};
+use crate::section::Section;
 
 /// A package on this machine.
 pub struct LocalPackage {
@@ -33,12 +32,7 @@ impl LocalPackage {
     fn new(version: String, format: Format, bytes: Section) -> Result<Self> {
         check_version(&version)?;
         check_size(&bytes)?;
-        let (mut hash, mut rest, mut buffer) =
-            (digest::Context::new(&SHA256), bytes.clone(), vec![0; BUFFER_BYTES]);
-        while let count @ 1.. = rest.read(&mut buffer)? {
-            hash.update(&buffer[..count]);
-        }
-        Ok(Self { version, sha256: hex::encode(hash.finish()), format, bytes })
+        Ok(Self { version, sha256: Sha256::of(bytes.clone())?, format, bytes })
     }
 
     pub async fn store(&self, client: &Client) -> Result<()> {

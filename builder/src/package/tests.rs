@@ -1,6 +1,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use aws_lc_rs::digest::{self, SHA256};
 use flate2::write::GzEncoder;
 use tempfile::TempDir;
 

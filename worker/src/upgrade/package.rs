@@ -1,13 +1,13 @@
 //! Fetches a package from the fleet's store, and checks it.
 
 use std::fs::File;
-use std::io::{Read, Seek, Write};
+use std::io::{self, Read, Seek};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use aws_lc_rs::digest::{self, SHA256};
 use mayfly_proto::fleet::Attempt;
 use mayfly_proto::limits::{BUNDLE_PART_BYTES, MAX_PACKAGE_BYTES};
+use mayfly_proto::software::Sha256;
 use mayfly_proto::types::Package;
 
 use crate::link::Schedulers;
@@ -30,13 +30,9 @@ pub async fn fetch(package: &Package, around: &Surroundings) -> Result<File> {
 }
 
 fn join(parts: impl Read, mut file: File, sha256: &str) -> Result<File> {
-    let (mut parts, mut hasher) = (parts.take(MAX_PACKAGE_BYTES), digest::Context::new(&SHA256));
-    let mut buffer = vec![0; 256 << 10];
-    while let count @ 1.. = parts.read(&mut buffer)? {
-        hasher.update(&buffer[..count]);
-        file.write_all(&buffer[..count])?;
-    }
-    let found = hex::encode(hasher.finish());
+    io::copy(&mut parts.take(MAX_PACKAGE_BYTES), &mut file)?;
+    file.rewind()?;
+    let found = Sha256::of(&file)?;
     ensure!(found == sha256, "the package's SHA-256 is {found}, and should be {sha256}");
     file.rewind()?;
     Ok(file)

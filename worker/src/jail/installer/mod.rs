@@ -23,9 +23,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use aws_lc_rs::digest::{self, SHA256};
 use mayfly_proto::limits::{MAX_PACKAGE_BYTES, MIB};
-use mayfly_proto::software::check_version;
+use mayfly_proto::software::{Sha256, check_version};
 use serde::{Deserialize, Serialize};
 
 pub use self::firecracker::{IN_USE, Shelf};
@@ -132,7 +131,7 @@ impl Installer {
             return Ok(None);
         };
         take_copy(package, copy).context("can't copy the package")?;
-        let sum = sha256(File::open(copy)?)?;
+        let sum = Sha256::of(File::open(copy)?)?;
         let doubts = match self.vouch(&sum, names_in_apt) {
             Ok(()) => return Ok(Some(copy)),
             Err(_) if is_here => return Ok(None),
@@ -168,13 +167,4 @@ fn take_copy(mut package: File, copy: &Path) -> Result<()> {
     package.rewind()?;
     io::copy(&mut package.take(about.len()), &mut File::create(copy)?)?;
     Ok(())
-}
-
-/// In hex.
-fn sha256(mut file: impl Read) -> Result<String> {
-    let (mut sum, mut buffer) = (digest::Context::new(&SHA256), vec![0; 1 << 16]);
-    while let count @ 1.. = file.read(&mut buffer)? {
-        sum.update(&buffer[..count]);
-    }
-    Ok(sum.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }
