@@ -41,7 +41,9 @@ fn hosts_change_their_kernel_and_firecracker_and_no_task_fails() {
         tool(Command::new(PUBLISH).arg(&mirror));
         let mut server = Command::new("setpriv");
         server.args(["--pdeathsig", "KILL", "python3", "-m", "http.server", "80"]);
-        let mut server = server.current_dir(&mirror).stderr(Stdio::null()).spawn().unwrap();
+        let requests = folder.path().join("requests");
+        server.current_dir(&mirror).stdout(Stdio::null());
+        let mut server = server.stderr(fs::File::create(&requests).unwrap()).spawn().unwrap();
 
         let fleet = Cluster::start(1, &format!("--fleet-listen {OUTSIDE}:0"));
         let key = tool(Command::new("base64").arg("-w0").arg(mirror.join("key.gpg")));
@@ -65,6 +67,8 @@ fn hosts_change_their_kernel_and_firecracker_and_no_task_fails() {
             assert_ne!(sandbox.listed()["rebooted"].as_str().unwrap_or_default(), "");
         };
 
+        let release = folder.path().join("release");
+        let version = another_firecracker(&release);
         under_load(&fleet, || {
             assert_eq!(fleet.mayfly("kernel add").args(package.to_str()).word(), new);
             let refused = roll(&fleet, &format!("--host-kernel {new}"), "rolled_back");
@@ -76,11 +80,12 @@ fn hosts_change_their_kernel_and_firecracker_and_no_task_fails() {
             tool(Command::new(PUBLISH).arg(&mirror).arg(&package));
             roll(&fleet, &format!("--host-kernel {new}"), "done");
             assert_eq!(column(&workers(&fleet), "host_kernel"), [new.as_str(); 2]);
+            // What is installed is the file that was checked, and not the mirror's.
+            let requests = fs::read_to_string(&requests).unwrap();
+            assert!(requests.contains("InRelease") && !requests.contains(".deb"), "{requests}");
             hosts.iter_mut().for_each(|host| booted_once_then_confirmed(host, &old, &new));
             keeps_its_files();
 
-            let release = folder.path().join("release");
-            let version = another_firecracker(&release);
             fleet.mayfly("kernel add --firecracker").args(release.to_str()).ok();
             let stored = fleet.list("kernel list");
             let sum = &stored.iter().find(|row| row["version"] == version).unwrap()["sha256"];
@@ -89,13 +94,22 @@ fn hosts_change_their_kernel_and_firecracker_and_no_task_fails() {
             }
             roll(&fleet, &format!("--firecracker {version}"), "done");
             keeps_its_files();
-            for host in &mut hosts {
-                // This is the program itself that the jailer has given to each VM.
-                let running = "for process in $(grep -lx firecracker /proc/[0-9]*/comm); do
-                    ${process%comm}exe --version 2>/dev/null | sed -n 1p; done | sort -u";
-                assert_eq!(host.run(running), format!("Firecracker {version}\n"));
-            }
+            hosts.iter_mut().for_each(|host| await_firecracker(host, &version));
         });
+
+        // The swap lasts through a restart, and is then undone with no package.
+        hosts[0].run("systemctl restart worker");
+        within(PATIENCE, "it is back", || {
+            hosts[0].run("grep -c 'rollout has put' /root/log") == "2\n"
+        });
+        await_firecracker(&mut hosts[0], &version);
+        let undone = patiently(fleet.mayfly("rollout rollback --watch --json")).expect(0).json();
+        for (host, from) in
+            hosts.iter_mut().zip(column(undone["workers"].as_array().unwrap(), "from"))
+        {
+            await_firecracker(host, &from);
+        }
+        keeps_its_files();
         server.kill().and_then(|()| server.wait()).unwrap();
     });
 }
@@ -155,6 +169,18 @@ fn booted_once_then_confirmed(host: &mut Metal, old: &str, new: &str) {
     assert!(second.contains(&format!(">gnulinux-{old}-")), "{second}");
     assert!(now.starts_with(&format!("{new} saved_entry=")), "{now}");
     assert!(now.contains(&format!(">gnulinux-{new}-")), "{now}");
+}
+
+/// Asks the programs themselves that the jailer has given to the host's VMs.
+#[track_caller]
+fn await_firecracker(host: &mut Metal, version: &str) {
+    let script = "for process in $(grep -lsx firecracker /proc/[0-9]*/comm); do
+        ${process%comm}exe --version 2>/dev/null | sed -n 1p; done | sort -u";
+    within(PATIENCE, "a VM runs", || {
+        let running = host.run(script);
+        assert!(running.is_empty() || running == format!("Firecracker {version}\n"), "{running}");
+        !running.is_empty()
+    });
 }
 
 /// Copies the Firecracker on PATH and its jailer, with one digit of their version changed.

@@ -51,6 +51,22 @@ pin_default() {
     sync
 }
 
+# Given the file, apt would download its mirror's copy, and not use the one that has been checked.
+install_package() {
+    local name release needs
+    name=$(dpkg-deb --field "$package" Package)
+    release=$(dpkg-deb --field "$package" Version)
+    # A rollback must not rewrite the files of the kernel that works.
+    [[ $(dpkg-query --show --showformat='${db:Status-Status} ${Version}' "$name" 2>&1) != "installed $release" ]] ||
+        return 0
+    needs=$(dpkg-deb --field "$package" Pre-Depends Depends | sed 's/^[^ ]* //' | paste -sd,)
+    export DEBIAN_FRONTEND=noninteractive
+    # This also waits for any other use of apt to end.
+    apt-get -qq -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=false --no-install-recommends --no-remove \
+        satisfy "${needs:-dpkg}"
+    dpkg --install "$package"
+}
+
 # With no install behind it, the host boots as it always has.
 [[ $action != confirm || -e $settings ]] || exit 0
 
@@ -62,9 +78,7 @@ done
 case $action in
 install)
     has_pinned_default || pin_default "$(uname -r)"
-    [[ -z $package ]] ||
-        DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=false \
-            --no-install-recommends --no-remove --allow-downgrades install "$package"
+    [[ -z $package ]] || install_package
     # A kernel that failed halfway has its image in /boot, and perhaps no initramfs.
     states=$(dpkg-query --show --showformat='${db:Status-Status}\n' \
         "linux-image-$version" "linux-image-$version-unsigned" 2>/dev/null) || true

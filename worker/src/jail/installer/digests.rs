@@ -17,7 +17,7 @@ impl<'a> List<'a> {
         require_roots_own(path)?;
         let name = path.display();
         let bytes = fs::read(path).with_context(|| format!("can't read {name}"))?;
-        ensure!(!bytes.contains(&0), "{name} looks like UTF-16 or UTF-32; save it as UTF-8");
+        ensure!(!bytes.contains(&0), "{name} has NUL bytes, as UTF-16 does; save it as UTF-8");
         Ok(Self { path, text: String::from_utf8_lossy(&bytes).into() })
     }
 

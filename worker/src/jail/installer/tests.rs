@@ -5,6 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Command;
 
 use mayfly_proto::limits::MAX_REASON_BYTES;
+use parking_lot::{Mutex, MutexGuard};
 use tempfile::TempDir;
 
 use super::*;
@@ -12,11 +13,14 @@ use super::*;
 const VERSION: &str = "9.9.9+test-amd64";
 const NAME: &str = "linux-image-9.9.9+test-amd64";
 
-struct Host(TempDir);
+/// A program can't run while a child that another thread has just forked has it open for writing.
+static ALONE: Mutex<()> = Mutex::new(());
+
+struct Host(TempDir, #[expect(dead_code, reason = "it is held")] MutexGuard<'static, ()>);
 
 impl Host {
     fn new() -> Self {
-        let host = Self(TempDir::new().unwrap());
+        let host = Self(TempDir::new().unwrap(), ALONE.lock());
         host.sh("mkdir home path; touch digests");
         host.step(r#"echo "$1 $2 $([ -z "$3" ] || sha256sum <"$3")" >>calls"#);
         host
