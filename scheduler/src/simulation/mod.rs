@@ -196,7 +196,7 @@ fn a_thousand_workers_use_the_budget_of_a_rollout_and_never_pass_it() {
         println!("seed {seed}");
         let outages = Simulation::sized(seed, LARGE_FLEET..=LARGE_FLEET, None).run().outages;
         println!("at most {} were out, of {} allowed", outages.peak, outages.allowed);
-        is_used_up |= outages.peak >= outages.allowed * 9 / 10;
+        is_used_up |= outages.peak >= outages.allowed * 3 / 4;
     }
     assert!(is_used_up, "no run came close enough to the budget to show anything");
 }

@@ -197,6 +197,8 @@ impl<'a> Look<'a> {
             };
             out.push((worker, cause));
         }
+        // Only the first few are named, and these need nobody's help.
+        out.sort_by_key(|&(_, cause)| cause == "upgrading");
         let most = self.rollout.max_unavailable as usize;
         // One worker always serves, unless it is the only one.
         let serving = most.min(fleet.max(2) - 1).saturating_sub(out.len());

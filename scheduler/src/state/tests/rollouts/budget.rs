@@ -23,6 +23,7 @@ fn every_cause_of_absence_counts_and_is_named() {
     assert_eq!(fleet.asked(), "");
     fleet.look();
     assert_eq!(fleet.asked(), "w2:h2");
+    fleet.assert_is(Phase::Running, "w8 (quarantined), w2 (upgrading)");
     fleet.cordon(7, false);
     assert_eq!(fleet.asked(), "w2:h2 w3:h2");
     fleet.obey(&[2]);
