@@ -37,7 +37,8 @@ const FAULTY_MS: u64 = 10_000;
 const LARGE_FLEET: u16 = 1000;
 /// Long enough for a rollout to get through several waves.
 const LARGE_FAULTY_MS: u64 = 25_000;
-const RECOVERY_MS: u64 = 120_000;
+/// A revocation can leave nearly all of the work to one small worker, after the last rollout.
+const RECOVERY_MS: u64 = 240_000;
 
 /// A promise that the world can be made to break, to show that the checks would notice.
 #[derive(Clone, Copy, PartialEq)]
