@@ -31,7 +31,7 @@ impl Factory {
     ) -> Result<Snapshot> {
         // Until something has run, a guest is the same for both profiles.
         let parts = (&root.digest, spec.resources(), root.has_start().then_some(spec.profile));
-        let parts = (parts, &kernel.image.digest, self.machine());
+        let parts = (self.machine(), &kernel.image.digest, parts);
         let key = self.setting.clone().update(format!("{parts:?}").as_bytes()).finalize().to_hex();
         loop {
             let draft = match self.snapshots.look_up(&key[..32]).await? {
@@ -80,7 +80,7 @@ impl Factory {
             root.template.as_ref().map_or(0, |template| template.ready_timeout_ms),
         );
         let warmed = async {
-            let agent = self.await_agent(&jail, share).await?;
+            let agent = self.await_agent(&jail, spec, share).await?;
             while_alive(&jail, BOOT_LIMIT + warming, async move {
                 if let Some(template) = root.template.as_ref().filter(|_| root.has_start()) {
                     agent.prepare("vm", spec.profile(), root.config()).await?;
@@ -95,6 +95,8 @@ impl Factory {
             .await
         };
         blame_guest(root.template.is_some() || is_saved_disk, &jail, warmed.await).await?;
+        // A guest that is starved from here on would miss the hang-up, and every clone would start late.
+        jail.give(spec.cpus, Share::Full).await?;
         // Time for the agent to see the hang-up, so that each clone need not.
         sleep(Duration::from_millis(300)).await;
         while_alive(&jail, BOOT_LIMIT, async {
@@ -107,7 +109,7 @@ impl Factory {
     }
 
     /// A bake in the background is of a kernel that has yet to prove itself.
-    async fn await_agent(&self, jail: &Jail, share: Share) -> Result<Agent> {
+    async fn await_agent(&self, jail: &Jail, spec: &Spec, share: Share) -> Result<Agent> {
         let booted = while_alive(jail, BOOT_LIMIT, Agent::connect(&*self.driver, jail));
         if share != Share::Background {
             return booted.await;
@@ -117,7 +119,7 @@ impl Factory {
                 Ok(agent) => return Ok(agent),
                 Err(error) => error,
             },
-            error = hang::runs_out_of_time(jail) => error,
+            error = hang::runs_out_of_time(jail, spec.cpus) => error,
         };
         Err(hang::with_last_words(jail, error).await)
     }

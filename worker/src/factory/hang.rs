@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use tokio::time::{sleep, timeout};
 
-use crate::jail::Jail;
+use crate::jail::{Jail, Share};
 use crate::vmm::CONTROL_SOCKET;
 
 /// An emulated guest needs about a tenth of this.
@@ -16,9 +16,11 @@ const LAST_LINES: usize = 6;
 const MAX_LINE_CHARS: usize = 160;
 
 /// Returns once the VMM has had its time, not counting any for which it was kept from a CPU.
-pub async fn runs_out_of_time(jail: &Jail) -> anyhow::Error {
+pub async fn runs_out_of_time(jail: &Jail, cpus: u32) -> anyhow::Error {
     let began = Instant::now();
-    sleep(PATIENCE).await;
+    sleep(PATIENCE / 2).await;
+    // On a busy host, the verdict would otherwise take many times as long.
+    let _only_slower = jail.give(cpus, Share::Full).await;
     let socket = timeout(PATIENCE, jail.connect(CONTROL_SOCKET)).await.ok();
     let pid = socket.and_then(|socket| socket.peer_cred().ok()?.pid());
     while began.elapsed()

@@ -136,10 +136,6 @@ impl Factory {
         }
     }
 
-    pub async fn give(&self, jail: &Jail, spec: &Spec, share: Share) -> Result<()> {
-        jail.furnish(&[], Some(self.limits(spec, share))).await
-    }
-
     pub async fn stage(&self, spec: &Spec, root: &Root, kernel: &Kernel) -> Result<Staged> {
         let snapshot = self.snapshot(spec, root, kernel, Share::Full).await?;
         self.furnish(self.jail().await?, spec, root, snapshot).await

@@ -80,7 +80,7 @@ fn extract(archive: &mut dyn Read, version: &str, to: &Path, most_bytes: u64) ->
     ensure!(to.join("lib/modules").exists(), "it has no modules in lib/modules/{version}");
     // A VMM has a uid of its own.
     fs::set_permissions(kernel, Permissions::from_mode(0o444))?;
-    Ok(fs::write(to.join("version"), version)?)
+    Ok(fs::write(to.join("version"), format!("{version}\n"))?)
 }
 
 /// Where an entry belongs, if a guest has any use for it.

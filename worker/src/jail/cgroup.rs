@@ -69,29 +69,36 @@ impl Cgroup {
     }
 
     pub fn limit(&self, limits: Limits) -> Result<()> {
-        let cpus = u64::from(limits.cpus);
-        // The VMM's own threads get half a CPU, so that a busy guest is not throttled for its I/O.
-        let full_us = cpus * PERIOD_US + PERIOD_US / 2;
-        let (quota_us, quarters) = match limits.share {
-            Share::Full => (full_us, 4 * cpus),
-            Share::Background => (full_us, 1),
-            Share::Trickle => (PERIOD_US / 10, 4),
-        };
         let memory = limits.memory_mib.saturating_mul(MIB);
-        self.set("pids.max", cpus + VMM_THREADS)?;
+        self.set("pids.max", u64::from(limits.cpus) + VMM_THREADS)?;
+        self.share_cpus(limits.cpus, limits.share)?;
         if self.unified {
-            self.set("cpu.max", format!("{quota_us} {PERIOD_US}"))?;
-            self.set("cpu.weight", quarters * 25)?;
             self.set("memory.max", memory)?;
             if self.file("memory.swap.max").exists() {
                 self.set("memory.swap.max", 0)?;
             }
             Ok(())
         } else {
-            self.set("cpu.cfs_quota_us", quota_us)?;
-            self.set("cpu.shares", quarters * 256)?;
             self.set("memory.limit_in_bytes", memory)?;
             self.set("memory.swappiness", 0)
+        }
+    }
+
+    pub fn share_cpus(&self, cpus: u32, share: Share) -> Result<()> {
+        let cpus = u64::from(cpus);
+        // The VMM's own threads get half a CPU, so that a busy guest is not throttled for its I/O.
+        let full_us = cpus * PERIOD_US + PERIOD_US / 2;
+        let (quota_us, quarters) = match share {
+            Share::Full => (full_us, 4 * cpus),
+            Share::Background => (full_us, 1),
+            Share::Trickle => (PERIOD_US / 10, 4),
+        };
+        if self.unified {
+            self.set("cpu.max", format!("{quota_us} {PERIOD_US}"))?;
+            self.set("cpu.weight", quarters * 25)
+        } else {
+            self.set("cpu.cfs_quota_us", quota_us)?;
+            self.set("cpu.shares", quarters * 256)
         }
     }
 

@@ -168,6 +168,7 @@ impl<'a> Keeper<'a> {
             KeeperRequest::Files => return Ok(vec![self.files.try_clone()?.into()]),
             KeeperRequest::Listen => return self.network.open_sockets(),
             KeeperRequest::Inspect { freeze } => return self.inspect(freeze),
+            KeeperRequest::Share { cpus, share } => self.cgroup.share_cpus(cpus, share)?,
             KeeperRequest::Kill => self.vmm.as_mut().context("no VMM")?.kill()?,
             KeeperRequest::Furnish { files, limits } => {
                 for ((name, access), file) in files.iter().zip(&fds) {

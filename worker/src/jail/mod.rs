@@ -112,11 +112,7 @@ impl Jails {
     }
 
     /// This blocks for as long as an install takes, and holds up no jail.
-    pub fn ask_installer(
-        &self,
-        request: &installer::Request,
-        fds: &[BorrowedFd],
-    ) -> Result<()> {
+    pub fn ask_installer(&self, request: &installer::Request, fds: &[BorrowedFd]) -> Result<()> {
         let socket = self.installer.as_ref().context(
             "this worker installs nothing on its host; start it with --trust-apt or --trust-digests",
         )?;
@@ -331,6 +327,11 @@ impl Jail {
             sleep(pause).await;
             pause = (pause * 9 / 8).min(Duration::from_millis(50));
         }
+    }
+
+    pub async fn give(&self, cpus: u32, share: Share) -> Result<()> {
+        let given = self.claim.ask_keeper(KeeperRequest::Share { cpus, share }, Vec::new()).await;
+        given.map(drop).context("can't change a VM's share of the CPUs")
     }
 
     pub async fn kill(&self) -> Result<()> {

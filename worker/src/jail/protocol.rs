@@ -48,6 +48,8 @@ pub enum KeeperRequest {
     Listen,
     /// Answered with the files of an `Inspection`. It may first stop the VMM for good.
     Inspect { freeze: bool },
+    /// Changes that part of its limits.
+    Share { cpus: u32, share: Share },
     /// Ends the VMM, and so has its [`Ending`] written.
     Kill,
 }

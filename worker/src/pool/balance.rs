@@ -132,7 +132,7 @@ impl Pool {
                 || self.state.lock().kinds.get(&key).is_some_and(|kind| kind.waiting.is_empty());
             factory.rehearse(&vm, &root, nobody_waits).await?;
             if root.has_start() {
-                factory.give(&vm.jail, spec, Share::Trickle).await?;
+                vm.jail.give(spec.cpus, Share::Trickle).await?;
             }
             Ok(vm)
         };

@@ -43,7 +43,7 @@ impl Sandbox {
             let warm = matches!(ticket, Ticket::Warm(_));
             let vm = ticket.redeem().await?;
             if self.template.as_ref().is_some_and(|template| !template.start.is_empty()) {
-                around.pool.factory.give(&vm.jail, &self.spec, Share::Full).await?;
+                vm.jail.give(self.spec.cpus, Share::Full).await?;
             }
             Ok((vm, Record { warm, ..Record::default() }))
         };

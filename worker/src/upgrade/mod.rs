@@ -145,7 +145,10 @@ impl Upgrader {
                 _ => (pool.serving(), Share::Full),
             };
             trial::pass_gate(pool, &kernel, &wanted.check, share).await?;
-            let kinds = trial::bake_kinds(pool, &kernel, share).await;
+            // A start command is a user's code, and another part may be revoked still.
+            let is_barred = around.platform.borrow().revocation(&kernel.version).is_some();
+            let kinds =
+                if is_barred { Vec::new() } else { trial::bake_kinds(pool, &kernel, share).await };
             drop(suspended);
             let _warm = pool.warm(&kernel, kinds).await;
             refuse_revoked(wanted, around)?;
