@@ -50,8 +50,7 @@ pub fn main(settings: &str) -> Result<()> {
     let settings = serde_json::from_str(settings)?;
     // SAFETY: there is one thread. Detaching lets sudo end, and keeps terminal signals away.
     ensure!(unsafe { libc::daemon(0, 1) } == 0, "can't detach: {}", io::Error::last_os_error());
-    // SAFETY: no handler is installed. This has the kernel reap the keepers.
-    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+    ignore_signals(true);
     rustix::process::umask(0o022.into());
 
     let socket = io::stdin();
@@ -73,6 +72,15 @@ pub fn main(settings: &str) -> Result<()> {
         helper.handle(HelperRequest::Dismantle, Vec::new())?;
     }
     Ok(())
+}
+
+/// Ignoring SIGCHLD has the kernel reap the keepers. systemd sends SIGTERM to all of a service's
+/// processes at once, and a worker that is stopping still needs its helper.
+fn ignore_signals(ignore: bool) {
+    for signal in [libc::SIGCHLD, libc::SIGTERM] {
+        // SAFETY: no handler is installed.
+        unsafe { libc::signal(signal, if ignore { libc::SIG_IGN } else { libc::SIG_DFL }) };
+    }
 }
 
 impl Helper {
@@ -132,11 +140,9 @@ impl Helper {
         // SAFETY: there is one thread, so the child may do anything.
         let child = unsafe { libc::fork() };
         if child == 0 {
-            // SAFETY: the child never returns to drop `lock`, and installs no handler.
-            unsafe {
-                libc::close(self.lock.as_raw_fd());
-                libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-            }
+            // SAFETY: the child never returns to drop `lock`.
+            unsafe { libc::close(self.lock.as_raw_fd()) };
+            ignore_signals(false);
             keeper::main(&self.home, &self.program, &cgroup, listener, ending);
         }
         let fork_error = io::Error::last_os_error();
@@ -157,8 +163,7 @@ fn start(installer: Installer) -> Result<(Pid, OwnedFd)> {
         return Ok((child, theirs));
     }
     drop(theirs);
-    // SAFETY: no handler is installed. The installer needs its children's statuses.
-    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    ignore_signals(false);
     // Or the helper's socket would stay open when the helper has died.
     if rustix::stdio::dup2_stdin(&null).is_ok() {
         installer.serve(&ours);

@@ -97,7 +97,7 @@ fn hosts_change_their_kernel_and_firecracker_and_no_task_fails() {
             hosts.iter_mut().for_each(|host| await_firecracker(host, &version));
         });
 
-        // The swap lasts through a restart, and is then undone with no package.
+        // The swap lasts through a restart, as does the sandbox. It is then undone with no package.
         hosts[0].run("systemctl restart worker");
         within(PATIENCE, "it is back", || {
             hosts[0].run("grep -c 'rollout has put' /root/log") == "2\n"
