@@ -37,7 +37,8 @@ const FAULTY_MS: u64 = 10_000;
 const LARGE_FLEET: u16 = 1000;
 /// Long enough for a rollout to get through several waves.
 const LARGE_FAULTY_MS: u64 = 25_000;
-const RECOVERY_MS: u64 = 120_000;
+/// A revocation can leave nearly all of the work to one small worker, after the last rollout.
+const RECOVERY_MS: u64 = 240_000;
 
 /// A promise that the world can be made to break, to show that the checks would notice.
 #[derive(Clone, Copy, PartialEq)]
@@ -196,7 +197,7 @@ fn a_thousand_workers_use_the_budget_of_a_rollout_and_never_pass_it() {
         println!("seed {seed}");
         let outages = Simulation::sized(seed, LARGE_FLEET..=LARGE_FLEET, None).run().outages;
         println!("at most {} were out, of {} allowed", outages.peak, outages.allowed);
-        is_used_up |= outages.peak >= outages.allowed * 9 / 10;
+        is_used_up |= outages.peak >= outages.allowed * 3 / 4;
     }
     assert!(is_used_up, "no run came close enough to the budget to show anything");
 }

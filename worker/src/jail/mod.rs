@@ -329,6 +329,11 @@ impl Jail {
         }
     }
 
+    pub async fn give(&self, cpus: u32, share: Share) -> Result<()> {
+        let given = self.claim.ask_keeper(KeeperRequest::Share { cpus, share }, Vec::new()).await;
+        given.map(drop).context("can't change a VM's share of the CPUs")
+    }
+
     pub async fn kill(&self) -> Result<()> {
         self.claim.ask_keeper(KeeperRequest::Kill, Vec::new()).await.map(drop)
     }
