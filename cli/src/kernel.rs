@@ -108,6 +108,12 @@ pub async fn run(action: Action) -> Result<ExitCode> {
             client.remove_package(&version).await?;
         }
         Action::Revoke { version, reason, deadline, only } => {
+            // A slip would otherwise pass for a patch, and leave the real version running.
+            let versions = client.list_versions().await?;
+            ensure!(
+                versions.iter().any(|known| known.version == version),
+                "the fleet knows no version {version}; write it as `mayfly kernel list` does"
+            );
             let part = only.map(|only| match only {
                 Use::Guest => Part::GuestKernel.into(),
                 Use::Host => Part::HostKernel.into(),
@@ -152,12 +158,22 @@ async fn report(client: &Client, revocation: &Revocation) -> Result<()> {
     for known in client.list_versions().await? {
         if revocation.covers(known.part(), &known.version) && !known.workers.is_empty() {
             terminal::complain(format_args!(
-                "it is the {} of {}, which take no work until `mayfly rollout start --{} VERSION` replaces it",
+                "it is the {} of {}, where nothing starts until `mayfly rollout start --{} VERSION` replaces it",
                 known.part().name(),
                 brief(&known.workers),
                 part_name(known.part()),
             ));
         }
+    }
+    let nodes = client.list_nodes().await?.into_iter();
+    let old =
+        nodes.filter(|node| node.worker.as_ref().is_some_and(|info| info.host_kernel.is_empty()));
+    let old = Vec::from_iter(old.map(|node| node.name));
+    if !old.is_empty() {
+        terminal::complain(format_args!(
+            "upgrade Mayfly on {} before then: nobody knows their host kernels, and their sandboxes would be killed and not moved",
+            brief(&old)
+        ));
     }
     Ok(())
 }

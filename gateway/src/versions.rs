@@ -81,8 +81,20 @@ impl Gateway {
         check_revocation(revocation, request.deadline_ms)?;
         revocation.parts.sort_unstable();
         revocation.parts.dedup();
-        let version = revocation.version.clone();
+        let asked = revocation.clone();
         self.scheduler.propose(&caller.key, Op::Revoke(request)).await?;
-        Ok(self.scheduler.state().records.revocations[&version].clone())
+        let state = self.scheduler.state();
+        let all = state.records.revocations[&asked.version].by_part.iter();
+        let named = Vec::from_iter(
+            all.filter(|one| asked.parts.is_empty() || asked.parts.contains(&one.parts[0])),
+        );
+        // By the latest of their deadlines, all of the parts have stopped.
+        let deadline_unix_ms =
+            named.iter().map(|one| one.deadline_unix_ms).max().unwrap_or_default();
+        Ok(Revocation {
+            parts: named.iter().map(|one| one.parts[0]).collect(),
+            deadline_unix_ms,
+            ..asked
+        })
     }
 }

@@ -122,7 +122,8 @@ impl AuditQuery {
             && is(&self.agent, record.spec.as_ref().map_or("", |spec| &spec.agent))
             && is(id, &record.id)
             && is(&self.worker, &record.worker)
-            && (is(&self.kernel, &record.kernel) || self.kernel == record.host_kernel)
+            && is(&self.kernel, &record.kernel)
+            && is(&self.host_kernel, &record.host_kernel)
             && (self.kinds.is_empty() || self.kinds.iter().any(|kind| kind == record.kind_name()))
             && (!self.denied || record.sighting.as_ref().is_some_and(|sighting| sighting.denied))
             && record.severity() >= self.severity();

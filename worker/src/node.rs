@@ -103,6 +103,7 @@ impl Node {
             assignment: Some(assignment),
             accepted_unix_us: now_us(),
             kernel,
+            vmm_version: self.around.pool.factory.driver.version(),
             ..Record::default()
         };
         journal.create(&record).inspect_err(|_| drop(fs::remove_dir_all(&journal.folder)))?;
@@ -173,6 +174,7 @@ impl Subordinate for Node {
     fn obey(self: &Arc<Self>, orders: Orders) {
         if let Some(software) = orders.software {
             self.upgrader.obey(software, &self.around);
+            self.sandboxes.borrow().values().for_each(|sandbox| sandbox.set_vacating(false));
         }
         if let Some(fleet) = orders.hosts {
             self.around.uplink.fleet.set(fleet.hosts);
@@ -207,7 +209,7 @@ impl Subordinate for Node {
             .vacate
             .iter()
             .filter_map(|attempt| self.get(attempt))
-            .for_each(|sandbox| sandbox.vacate());
+            .for_each(|sandbox| sandbox.set_vacating(true));
     }
 }
 

@@ -81,9 +81,12 @@ struct Filters {
     /// As `mayfly node list` names it
     #[arg(long, value_name = "NAME", value_parser = NonEmpty::new())]
     worker: Option<String>,
-    /// The guest's kernel or the host's, as `uname -r` prints it
+    /// The guest's kernel, as `uname -r` prints it
     #[arg(long, value_name = "VERSION", value_parser = NonEmpty::new())]
     kernel: Option<String>,
+    /// The host's kernel
+    #[arg(long, value_name = "VERSION", value_parser = NonEmpty::new())]
+    host_kernel: Option<String>,
     /// Any of these kinds
     #[arg(long = "kind", value_name = "KIND", value_delimiter = ',', value_parser = PossibleValuesParser::new(KINDS))]
     kinds: Vec<String>,
@@ -109,6 +112,7 @@ impl Filters {
             id: self.id.unwrap_or_default(),
             worker: self.worker.unwrap_or_default(),
             kernel: self.kernel.unwrap_or_default(),
+            host_kernel: self.host_kernel.unwrap_or_default(),
             kinds: self.kinds,
             denied: self.denied,
             severity: self.severity.unwrap_or_default().into(),

@@ -202,11 +202,9 @@ impl Leader {
     }
 
     pub(super) fn send_software(&mut self, state: &State) {
-        for (&number, worker) in &state.records.workers {
-            if let Some(session) = self.session(number) {
-                session.unsent.software = Some(state.software_of(worker));
-                self.posts[number as usize].flush();
-            }
+        for &number in state.records.workers.keys() {
+            self.brief(number, state);
+            self.posts.get_mut(number as usize).into_iter().for_each(|post| post.flush());
         }
     }
 

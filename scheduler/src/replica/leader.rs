@@ -237,10 +237,17 @@ impl Leader {
             let plan =
                 placement::plan(state, &fresh, offers, &mut self.turns, clock.unix_ms, is_readable);
             placements = plan.placements;
+            // The plan has not seen these, and they may take away the worker that a fork is bound to.
+            let is_unsettled = commands.iter().any(|command| {
+                matches!(
+                    command.op,
+                    Some(Op::Advance(_) | Op::Revoke(_) | Op::Administer(_) | Op::Lose(_))
+                )
+            });
             for command in &mut commands {
                 if let Some(Op::Submit(submit)) = &mut command.op
                     && submit.is_bound()
-                    && plan.turned_away.contains(&submit.id)
+                    && (is_unsettled || plan.turned_away.contains(&submit.id))
                 {
                     // Every release refuses this, and the refusal is how the caller hears.
                     submit.single = None;

@@ -103,7 +103,12 @@ impl State {
         let job = self.records.placed(&id).expect("only a placed job is evicted");
         if job.is_repeatable() && !job.latest.quarantine {
             let attempt = self.records.attempt(&id, job.latest);
-            effects.orders.push((job.latest.worker, Order::Forget(attempt)));
+            let worker = job.latest.worker;
+            effects.orders.push((worker, Order::Forget(attempt)));
+            // A rollout may evict a long task from one host after another, and must not use up its tries.
+            if self.records.workers[&worker].upgrading {
+                self.records.latest_mut(&id).into_iter().for_each(|latest| latest.count -= 1);
+            }
             return self.fail_try(id, reason.into(), false, effects);
         }
         let is_spared = job.may_rest();
@@ -199,6 +204,8 @@ impl State {
         let may_retry = (failed || is_cut_short && is_safe)
             && job.latest.stop.is_none()
             && job.latest.count < MAX_ATTEMPTS
+            // No other worker has the VM of such a copy. Format 2 had none.
+            && job.saved.is_none_or(|saved| saved.kept_as().is_none())
             && evidence.is_none()
             && (nothing_ran || !job.spec.forbids_repeating());
         if failed {

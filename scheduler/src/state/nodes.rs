@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use mayfly_proto::fleet::{Hosts, JoinRequest, Member, Roster};
 use mayfly_proto::tls::Caller;
-use mayfly_proto::types::{Exit, Outcome, Resources, Role, Spec, WorkerInfo};
+use mayfly_proto::types::{Exit, Outcome, Part, Resources, Role, Spec, WorkerInfo};
 use tonic::Status;
 
 use super::deeds::deed;
@@ -81,13 +81,17 @@ impl State {
         Some(capacity.less(self.index.loads[number as usize].used))
     }
 
-    /// Whether the worker of a sandbox has room for this many more like it.
+    /// Whether the worker of a sandbox could start this many copies of it, with its memory.
     pub fn has_room_beside(&self, id: &str, count: u32) -> bool {
         self.records.singles.get(id).is_some_and(|single| {
             let (number, mut share) = (single.worker(), Resources::default());
             (0..count).for_each(|_| share += single.spec().resources());
             let room = self.records.workers.get(&number).and_then(|one| self.room_of(number, one));
-            room.is_some_and(|room| share.fits_in(room))
+            let job = self.records.placed(&JobId::Single(id.into()));
+            let is_sound = job.is_some_and(|job| {
+                self.records.revocation(Part::GuestKernel, self.records.kernel_of(&job)).is_none()
+            });
+            self.has_rollouts() && is_sound && room.is_some_and(|room| share.fits_in(room))
         })
     }
 
@@ -235,6 +239,16 @@ impl State {
         Ok(())
     }
 
+    /// Its sandboxes go on moving, since stopping one would lose its files.
+    pub(super) fn evict_tasks(&mut self, name: &str, effects: &mut Effects) {
+        let reason = format!("{name} was drained for a rollout, and its deadline passed");
+        for id in self.jobs_on(name) {
+            if self.records.placed(&id).is_some_and(|job| !job.is_sandbox) {
+                self.evict_job(id, &reason, effects);
+            }
+        }
+    }
+
     /// A scheduler stays until Raft has let it go, since its vote may be needed for that.
     pub(super) fn remove_node(&mut self, name: &str, effects: &mut Effects) -> Result<(), Status> {
         let others_stay = self
@@ -255,6 +269,8 @@ impl State {
                 return Err(Status::failed_precondition(format!("{name} is the last scheduler")));
             }
             None => {
+                // So that no rollout's gate blames a version for what fails here.
+                self.worker_mut(name).into_iter().for_each(|(_, worker)| worker.cordoned = true);
                 self.lose(name, "was removed from the fleet", effects);
                 if let Some(&number) = self.index.worker_numbers.get(name) {
                     self.drop_step(number);
@@ -297,6 +313,7 @@ impl State {
         effects.audit.add(deed("restore", "", ""));
         let advice = "once every worker is back, run `mayfly rollout resume`";
         self.halt(format!("{}; {advice}", restored().reason), &mut effects);
+        self.forget_guest_kernel(&mut effects);
         let unsafe_to_start = self.records.singles.iter().filter(|(_, single)| {
             single.is_waiting() && (single.inputs.is_none() || single.spec().forbids_repeating())
         });

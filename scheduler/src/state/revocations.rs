@@ -15,7 +15,11 @@ const MAX_REVOCATIONS: usize = 1024;
 
 impl Records {
     pub fn revocation(&self, part: Part, version: &str) -> Option<&Revocation> {
-        self.revocations.get(version).filter(|revocation| revocation.covers(part, version))
+        self.revocations.get(version)?.by_part.iter().find(|one| one.covers(part, version))
+    }
+
+    pub(super) fn all_revocations(&self) -> impl Iterator<Item = &Revocation> {
+        self.revocations.values().flat_map(|version| &version.by_part)
     }
 
     /// Whether workers are on their way to a version of this part that is not revoked.
@@ -67,13 +71,20 @@ impl State {
                 "a fleet keeps at most {MAX_REVOCATIONS} revocations"
             )));
         }
-        let new =
-            Revocation { version: version.clone(), parts: Vec::new(), reason, deadline_unix_ms };
-        let known = revocations.entry(version).or_insert(new);
-        let is_covered =
-            |part: &i32| parts.is_empty() || parts.contains(part) || known.parts.contains(part);
-        known.parts = PARTS.map(i32::from).into_iter().filter(is_covered).collect();
-        known.deadline_unix_ms = known.deadline_unix_ms.min(deadline_unix_ms);
+        let known = &mut revocations.entry(version.clone()).or_default().by_part;
+        for part in
+            PARTS.map(i32::from).into_iter().filter(|part| parts.is_empty() || parts.contains(part))
+        {
+            match known.iter_mut().find(|one| one.parts == [part]) {
+                Some(one) => one.deadline_unix_ms = one.deadline_unix_ms.min(deadline_unix_ms),
+                None => known.push(Revocation {
+                    version: version.clone(),
+                    parts: vec![part],
+                    reason: reason.clone(),
+                    deadline_unix_ms,
+                }),
+            }
+        }
         effects.software_changed = true;
         self.revoked(effects);
         Ok(())
@@ -81,7 +92,7 @@ impl State {
 
     /// Jobs that run on past a deadline, on workers whose release has no rollouts.
     fn overdue(&self, unix_ms: u64) -> Vec<(&JobId, &Revocation)> {
-        let revocations = self.records.revocations.values();
+        let revocations = self.records.all_revocations();
         let due = Vec::from_iter(revocations.filter(|one| one.deadline_unix_ms <= unix_ms));
         let mut overdue = Vec::new();
         for (&number, worker) in self.records.workers.iter().take_while(|_| !due.is_empty()) {

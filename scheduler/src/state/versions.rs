@@ -73,9 +73,9 @@ impl State {
             let stored =
                 stored.filter(|name| records.package(name).is_some_and(|one| one.provides(part)));
             // One that covers every part is shown for those that number their versions that way.
-            let revoked = records.revocations.values().filter(|one| {
+            let revoked = records.all_revocations().filter(|one| {
                 one.covers(part, &one.version)
-                    && (one.parts.len() < PARTS.len()
+                    && (records.revocations[&one.version].by_part.len() < PARTS.len()
                         || one.version.starts_with('v') == (part == Part::Firecracker))
             });
             let current = records.current.get(&part.into());

@@ -64,9 +64,9 @@ pub struct Record {
     /// For a copy that started from what its worker had kept.
     #[prost(message, tag = "17")]
     pub unstored: Option<Unstored>,
-    /// It has been told to pause, so that it can move.
-    #[prost(bool, tag = "20")]
-    pub must_vacate: bool,
+    /// Empty from a release that has no rollouts.
+    #[prost(string, tag = "20")]
+    pub vmm_version: String,
     /// With `paused`: its owner did not ask for that.
     #[prost(bool, tag = "21")]
     pub vacated: bool,

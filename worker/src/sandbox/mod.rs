@@ -52,6 +52,8 @@ pub struct Sandbox {
     tenant: String,
     spec: Spec,
     pub kernel: String,
+    /// It outlives a change of the worker's own.
+    vmm_version: String,
     /// Missing for `base`.
     template: Option<Template>,
     /// What its VM is restored from, if not the template's snapshot.
@@ -134,7 +136,7 @@ impl Sandbox {
             is_stopped: record.is_stopped.unwrap_or_default(),
             saving: None,
             is_pausing: false,
-            must_vacate: record.must_vacate,
+            must_vacate: false,
             is_moving: record.vacated,
             is_revoked: record.revoked,
             paused: record
@@ -174,6 +176,7 @@ impl Sandbox {
             attempt: schedulers.attempt.clone(),
             tenant: assignment.tenant,
             kernel: kernel.unwrap_or_default(),
+            vmm_version: std::mem::take(&mut record.vmm_version),
             template: assignment.template,
             saved: assignment.saved,
             is_copy: assignment.is_copy,

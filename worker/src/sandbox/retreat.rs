@@ -9,11 +9,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use mayfly_proto::types::{Exit, Outcome, Revocation};
+use mayfly_proto::unix_time;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::Status;
 
 use super::journal::Record;
 use super::life::{Machine, Surroundings};
+use super::saving::FREEZE_LIMIT;
 use super::{Sandbox, tenure};
 use crate::agent::Agent;
 use crate::factory::while_alive;
@@ -35,14 +37,11 @@ impl Sandbox {
         !self.is_task() && !self.has_old_agent
     }
 
-    /// Has it pause as soon as it can, so that it goes on elsewhere.
-    pub fn vacate(&self) {
-        if !self.can_be_saved() || self.state.borrow().must_vacate {
-            return;
-        }
-        let _the_order_is_repeated =
-            self.journal.append(&Record { must_vacate: true, ..Record::default() });
-        self.state.send_modify(|state| state.must_vacate = true);
+    /// Whether it is to pause as soon as it can, so that it goes on elsewhere.
+    pub fn set_vacating(&self, is_told: bool) {
+        let must = is_told && self.can_be_saved();
+        self.state
+            .send_if_modified(|state| std::mem::replace(&mut state.must_vacate, must) != must);
     }
 
     pub(super) async fn is_told_to_vacate(&self) {
@@ -69,8 +68,14 @@ impl Sandbox {
     }
 
     pub(super) async fn nears_deadline(&self, around: &Surroundings) -> Revocation {
-        let notice = LAST_MOMENT + if self.can_be_saved() { FLUSH_LIMIT } else { Duration::ZERO };
-        Platform::nears_deadline(around.platform.subscribe(), &self.kernel, notice).await
+        let notice = LAST_MOMENT + if self.can_be_saved() { FREEZE_LIMIT } else { Duration::ZERO };
+        Platform::nears_deadline(
+            around.platform.subscribe(),
+            &self.kernel,
+            &self.vmm_version,
+            notice,
+        )
+        .await
     }
 
     /// Takes the VM at whatever step it was interrupted, and never lets its processes go on.
@@ -82,7 +87,11 @@ impl Sandbox {
     ) -> Exit {
         if let Some(jail) = jail.as_ref().filter(|_| self.can_be_saved()) {
             let saved = async {
-                self.stop_for_good(jail, agent.take(), around).await?;
+                // A VMM that is busy with an earlier save does not answer, and is stopped already.
+                if let Err(error) = self.stop_for_good(jail, agent.take(), revocation, around).await
+                {
+                    anyhow::ensure!(jail.is_alive(), error);
+                }
                 while let Err(error) = self.store_pause(self.pack(jail, agent, around).await).await
                 {
                     anyhow::ensure!(jail.is_alive(), error);
@@ -107,9 +116,12 @@ impl Sandbox {
         &self,
         jail: &Jail,
         mut agent: Option<Agent>,
+        revocation: &Revocation,
         around: &Surroundings,
     ) -> Result<()> {
-        let (driver, end) = (&*around.pool.factory.driver, Instant::now() + FLUSH_LIMIT);
+        let left = Duration::from_millis(revocation.deadline_unix_ms)
+            .saturating_sub(unix_time() + LAST_MOMENT);
+        let (driver, end) = (&*around.pool.factory.driver, Instant::now() + FLUSH_LIMIT.max(left));
         let patience = if self.state.borrow().is_stopped { KNOCK_LIMIT } else { FLUSH_LIMIT };
         self.state.send_modify(|state| {
             (state.remote, state.saving) = (None, None);

@@ -32,7 +32,7 @@ use crate::saved::{Depot, Kept, Packed, Remains};
 use crate::vmm::file;
 
 /// Flushing the guest's disk takes most of it.
-const FREEZE_LIMIT: Duration = Duration::from_secs(120);
+pub(super) const FREEZE_LIMIT: Duration = Duration::from_secs(120);
 const RECORD_ENTRY: &str = "record";
 const MAX_RECORD_BYTES: u64 = 1 << 30;
 

@@ -13,6 +13,7 @@ const DOWNLOAD: &str = r#"
     apt-get "${apt[@]}" update
     other=$(apt-cache "${apt[@]}" pkgnames linux-image-6.12. | grep -e '-cloud-amd64$' |
         grep -vxF "linux-image-$0" | sort --version-sort | tail -n 1)
+    [[ $other ]] || { echo "apt offers no second 6.12 cloud kernel; it needs bookworm-security"; exit 1; }
     apt-get "${apt[@]}" download "linux-image-$0" "$other" ||
         { echo "if Debian has dropped $0, delete kernels/default from Mayfly's cache"; exit 1; }
     rm -rf lists ./*.bin

@@ -46,7 +46,7 @@ impl State {
                 let step = self.step_at(place);
                 (step.is_evicted, step.serial) = (true, serial);
                 let worker = step.name.clone();
-                self.evict(&worker, effects).expect("a busy step has its worker");
+                self.evict_tasks(&worker, effects);
                 let id = self.latest().id.clone();
                 effects.audit.add(AuditRecord { id, worker, ..deed("evict", "", "") });
             }
@@ -127,7 +127,10 @@ impl State {
             if is_there && rollout.retreat.is_some() { Stage::Done } else { Stage::Waiting };
         self.step_at(place).set_state(stage);
         match was {
-            Stage::Draining => self.worker_at(number).upgrading = false,
+            Stage::Draining => {
+                self.worker_at(number).upgrading = false;
+                effects.orders.push((number, Order::Software));
+            }
             _ => self.withdraw(number, part, effects),
         }
     }
@@ -146,7 +149,7 @@ impl State {
         }
         self.step_at(place).end(Stage::Failed, &format!("it did not come back within {allowed:?}"));
         let reason = format!(
-            "{name} did not come back within {allowed:?}; mend it or run `mayfly node remove {name}`, and then `mayfly rollout resume`"
+            "{name} did not come back within {allowed:?}; power-cycle it, or run `mayfly node remove {name}` and then `mayfly rollout resume`"
         );
         self.halt(reason, effects);
     }

@@ -131,7 +131,7 @@ impl<'a> Look<'a> {
         } else if step.is_evicted {
             is_overdue.then(|| {
                 Move::Halt(format!(
-                    "{} has not stopped its work; look at it or remove it, and run `mayfly rollout resume`",
+                    "{0} has not stopped its work; `mayfly node drain {0} --deadline 1s` ends it, files and all, before `mayfly rollout resume`",
                     step.name
                 ))
             })

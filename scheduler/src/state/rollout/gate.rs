@@ -66,8 +66,13 @@ impl State {
     pub(in crate::state) fn tally(&mut self, worker: u32, result: &RunResult) {
         let worker = &self.records.workers[&worker];
         let is_declined = result.exit.as_ref().is_some_and(|exit| exit.reason == DECLINED);
-        // Neither that nor a drain's eviction says anything of a version.
-        if !self.has_rollouts() || is_declined || worker.upgrading {
+        // Neither that nor what a drain or an operator ends says anything of a version.
+        if !self.has_rollouts()
+            || is_declined
+            || worker.upgrading
+            || worker.cordoned
+            || worker.quarantined
+        {
             return;
         }
         let outcome = result.exit.as_ref().map_or(Outcome::InfraError, |exit| exit.outcome());

@@ -6,7 +6,7 @@ use mayfly_proto::types::Part;
 use tonic::Status;
 
 use super::{Phase, Stage, name_some};
-use crate::format::{Rollout, Step};
+use crate::format::{Rollout, Step, Worker};
 use crate::state::{Effects, State};
 
 const ASKED: &str = "an operator asked for the rollback";
@@ -131,7 +131,7 @@ impl State {
             name_some(missed.iter().chain(&away), |&place| rollout.steps[place].name.clone());
         let away = (!away.is_empty()).then(|| format!("{away} did not get there"));
         let bar = records.bar_to_return(rollout).filter(|_| !is_advancing);
-        let note = Vec::from_iter(away.into_iter().chain(bar)).join("; ");
+        let note = Vec::from_iter(away.into_iter().chain(bar).chain(self.latecomers())).join("; ");
         let reason = match part {
             Part::GuestKernel => "it was lost, and catches up when it returns",
             _ => "it was lost; start the rollout again when it returns",
@@ -146,6 +146,41 @@ impl State {
         };
         self.audit_turn(action, "", &note, effects);
         self.end(phase, note, effects);
+    }
+
+    /// Workers that have no step, and that nothing will bring to where the rollout ends.
+    fn latecomers(&self) -> Option<String> {
+        let (rollout, part) = (self.latest(), self.latest().part());
+        let catches_up =
+            !part.needs_drain() && (rollout.is_advancing() || rollout.earlier.is_some());
+        let is_astray = |worker: &Worker| {
+            let version = worker.version_of(part);
+            !version.is_empty() && (version == rollout.target()) != rollout.is_advancing()
+        };
+        let workers = self.records.workers.iter();
+        let astray = workers
+            .filter(|&(&number, worker)| self.step_of(number).is_none() && is_astray(worker));
+        let names = name_some(astray, |(_, worker)| {
+            format!("{} ({})", worker.name, worker.version_of(part))
+        });
+        (!catches_up && !names.is_empty()).then(|| format!("another rollout is needed for {names}"))
+    }
+
+    /// After a restore, since the kernel that the backup wants may have been replaced and revoked.
+    pub(in crate::state) fn forget_guest_kernel(&mut self, effects: &mut Effects) {
+        if self.records.rollout_under_way().is_some_and(|one| one.part() == Part::GuestKernel) {
+            self.abandon_what_can_be(effects);
+        }
+        self.records.current.remove(&Part::GuestKernel.into());
+        self.records
+            .rollouts
+            .iter_mut()
+            .filter(|one| one.part() == Part::GuestKernel)
+            .for_each(|one| one.earlier = None);
+        for number in Vec::from_iter(self.records.workers.keys().copied()) {
+            self.worker_at(number).kept_kernel.clear();
+            self.withdraw(number, Part::GuestKernel, effects);
+        }
     }
 
     fn end(&mut self, phase: Phase, note: String, effects: &mut Effects) {

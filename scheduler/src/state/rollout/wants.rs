@@ -27,7 +27,7 @@ impl State {
         };
         Software {
             wanted: worker.wanted.iter().map(with_package).collect(),
-            revocations: self.records.revocations.values().cloned().collect(),
+            revocations: self.records.all_revocations().cloned().collect(),
         }
     }
 

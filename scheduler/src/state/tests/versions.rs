@@ -160,17 +160,19 @@ fn the_list_says_what_runs_where_and_what_is_behind() {
 }
 
 #[test]
-fn a_revocation_only_ever_grows() {
+fn each_part_has_its_own_deadline_which_only_comes_forward() {
     let mut fleet = Fleet::new(&[]);
     fleet.time.unix_ms = 100;
     let mut repeat = |part, deadline_ms| {
         fleet.revoke_as("k1", &[part], deadline_ms);
-        let known = &fleet.state.records.revocations["k1"];
-        (known.parts.len(), known.deadline_unix_ms)
+        let deadline =
+            |part| fleet.state.records.revocation(part, "k1").map(|one| one.deadline_unix_ms);
+        [Part::HostKernel, Part::GuestKernel].map(deadline)
     };
-    assert_eq!(repeat(Part::HostKernel, 50), (1, 150));
-    assert_eq!(repeat(Part::GuestKernel, 90), (2, 150));
-    assert_eq!(repeat(Part::GuestKernel, 10), (2, 110));
+    assert_eq!(repeat(Part::HostKernel, 50), [Some(150), None]);
+    assert_eq!(repeat(Part::GuestKernel, 90), [Some(150), Some(190)]);
+    assert_eq!(repeat(Part::HostKernel, 70), [Some(150), Some(190)]);
+    assert_eq!(repeat(Part::GuestKernel, 10), [Some(150), Some(110)]);
     let record = fleet.audit().pop().unwrap();
     assert_eq!(
         [record.action, record.detail],

@@ -77,6 +77,10 @@ done
 
 case $action in
 install)
+    # There, GRUB can't cross out a one-time choice, and would boot a broken kernel for ever.
+    volume=$(grub-probe --target=abstraction "$menu" && grub-probe --target=fs "$menu")
+    ! grep -qE 'lvm|diskfilter|zfs|btrfs' <<<"$volume" ||
+        die "GRUB can't write to /boot on LVM, RAID, btrfs or ZFS; give its worker a --host-kernel-step"
     has_pinned_default || pin_default "$(uname -r)"
     [[ -z $package ]] || install_package
     # A kernel that failed halfway has its image in /boot, and perhaps no initramfs.

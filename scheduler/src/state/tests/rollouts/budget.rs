@@ -73,6 +73,7 @@ fn a_host_is_asked_only_once_it_is_empty_and_is_evicted_at_the_deadline() {
     assert_eq!(fleet.place(), "s@2");
     fleet.run_out_of_time(1);
     assert_eq!((fleet.place(), fleet.asked()), ("repeatable@2".into(), "".into()));
+    assert_eq!(fleet.state.records.singles["repeatable"].latest.as_ref().unwrap().count, 1);
     fleet.report(1, "streamed", Exit::because(Outcome::Cancelled, ""), Outputs::default());
     fleet.advance(Advance { absent: vec![1], overdue: Vec::new() });
     assert_eq!(fleet.asked(), "");
@@ -89,6 +90,7 @@ fn a_worker_that_ignores_its_eviction_halts_it() {
     fleet.start(to("h2", 1)).unwrap();
     (0..2).for_each(|_| fleet.run_out_of_time(1));
     fleet.assert_is(Phase::Halted, "w1 has not stopped its work");
+    assert_eq!(fleet.state.records.singles["s"].latest.as_ref().unwrap().stop, None);
     assert_eq!((fleet.asked(), fleet.out()), ("".into(), vec![]));
 }
 

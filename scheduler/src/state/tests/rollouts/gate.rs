@@ -92,3 +92,17 @@ fn an_older_format_counts_nothing() {
     fleet.sample(1, Outcome::Crashed, 1, 1);
     assert_eq!(fleet.state.records.recent_attempts, None);
 }
+
+#[test]
+fn what_an_operator_ends_counts_against_no_version() {
+    for end in [Kind::Evict, Kind::RemoveNode] {
+        let mut fleet = Fleet::upgradable(1);
+        fleet.submit("t", task("a", 1));
+        fleet.place();
+        let change = end("w1".into());
+        fleet.cordon(1, matches!(change, Kind::Evict(_)));
+        fleet.change(change);
+        assert_eq!(fleet.state.records.singles["t"].latest.as_ref().unwrap().worker, 0);
+        assert_eq!(fleet.state.records.recent_attempts, None);
+    }
+}

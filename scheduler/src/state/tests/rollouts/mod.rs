@@ -255,3 +255,23 @@ fn a_restore_from_a_backup_halts_it() {
     fleet.carry_out(effects);
     fleet.assert_is(Phase::Halted, "restored from a backup");
 }
+
+#[test]
+fn a_restore_sends_no_worker_back_to_the_backups_guest_kernel() {
+    let mut fleet = Fleet::rolling(2, "k2", 1);
+    fleet.see_through();
+    let (_, effects) = fleet.state.refound(Member::default());
+    fleet.carry_out(effects);
+    fleet.describe(1, |info| install(info, "k3"));
+    assert_eq!((fleet.asked(), fleet.current(Part::GuestKernel)), ("".into(), ""));
+}
+
+#[test]
+fn a_host_that_joined_meanwhile_is_named_at_the_end() {
+    let mut fleet = Fleet::upgradable(3);
+    fleet.describe(3, |info| install(info, "h2"));
+    fleet.start(to("h2", 1)).unwrap();
+    fleet.describe(3, |info| install(info, "h1"));
+    fleet.see_through();
+    fleet.assert_is(Phase::Done, "another rollout is needed for w3 (h1)");
+}
