@@ -168,7 +168,7 @@ fn a_revoked_kernel_runs_nothing_past_its_deadline_and_no_file_is_lost() {
     let listed = guest_kernel(&cluster, &old);
     assert_eq!(
         json!([listed["state"], listed["running"], listed["saved"]]),
-        json!(["behind", 2, 2])
+        json!(["in use", 2, 2])
     );
 
     let revoke = |deadline| {
