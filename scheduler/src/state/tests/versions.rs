@@ -286,7 +286,10 @@ fn the_audit_log_has_the_kernel_that_each_try_was_placed_on() {
         let expected = ["started", "ended"].map(|kind| format!("{kind} 1 {kernel} h1"));
         assert_eq!(fleet.uses_of(kernel), expected);
     }
-    assert_eq!(fleet.uses_of("h1").len(), 6);
+    assert!(fleet.uses_of("h1").is_empty());
+    let on_host = AuditQuery { host_kernel: "h1".into(), ..AuditQuery::default() };
+    let found = fleet.audit().into_iter().filter_map(|record| on_host.select(record));
+    assert_eq!(found.map(|record| record.tasks.len()).sum::<usize>(), 6);
 }
 
 #[test]
