@@ -7,6 +7,7 @@ mod auth;
 mod batches;
 mod calls;
 mod copies;
+mod e2b;
 mod egress;
 mod listener;
 mod ports;
