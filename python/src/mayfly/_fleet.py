@@ -1,0 +1,180 @@
+"""Calls to a fleet, and the one policy for trying again: which failures, on which replica, for how long."""
+
+import asyncio
+import io
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+import grpc
+from blake3 import blake3
+from google.protobuf.message import Message
+
+from ._config import FROZEN_SECONDS, Config
+from ._errors import Error, Refused, Unavailable
+from ._inputs import Blobs
+from ._proto.public_pb2 import BatchResultsRequest, BlobRequest, ResultPage
+from ._proto.types_pb2 import BlobPiece, Empty
+
+T = TypeVar("T")
+Reply = TypeVar("Reply", bound=Message)
+
+SERVICE = "/mayfly.public.v1.Mayfly/"
+BLOBS_AT_ONCE = 4
+FIRST_PAUSE = 0.01
+LONGEST_PAUSE = 0.2
+# Outlasts an election or a node's restart.
+PATIENCE = 30.0
+# Where nothing has ever listened, the URL is more likely wrong than the fleet restarting.
+PATIENCE_BEFORE_CONTACT = 1.0
+# A stream that is cut short shows as any of the last three.
+TRANSIENT = {
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.UNKNOWN,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.INTERNAL,
+}
+
+
+class Fleet:
+    def __init__(self, config: Config, patience: float) -> None:
+        self._config = config
+        self._patience = patience
+        # They belong to an event loop, so the first call opens them.
+        self._channels: list[grpc.aio.Channel] = []
+        self._last_good = 0
+        self._contacted = False
+
+    async def call(self, method: str, request: Message, reply: type[Reply]) -> Reply:
+        """The call must be safe to repeat."""
+        data = request.SerializeToString()
+
+        async def attempt(channel: grpc.aio.Channel) -> Reply:
+            call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(SERVICE + method)
+            return reply.FromString(await call(data, metadata=self._config.metadata))
+
+        return await self._retry(attempt)
+
+    async def put_blobs(self, blobs: Blobs, digests: Iterable[str]) -> None:
+        async def put(digest: str) -> None:
+            async def attempt(channel: grpc.aio.Channel) -> None:
+                call = channel.stream_unary(
+                    SERVICE + "PutBlob", BlobPiece.SerializeToString, Empty.FromString
+                )
+                await call(blobs.pieces(digest), metadata=self._config.metadata)
+
+            await self._retry(attempt)
+
+        async def put_the_rest() -> None:
+            for digest in unsent:
+                await put(digest)
+
+        unsent = iter(digests)
+        await together(put_the_rest() for _ in range(BLOBS_AT_ONCE))
+
+    async def get_blob(self, digest: str) -> bytes:
+        async def attempt(channel: grpc.aio.Channel) -> bytes:
+            data, hasher = io.BytesIO(), blake3()
+            async for piece in self._stream(channel, "GetBlob", BlobRequest(digest=digest), BlobPiece):
+                data.write(piece.data)
+                hasher.update(piece.data)
+            if hasher.hexdigest() != digest:
+                raise Error(f"the blob {digest} does not match its digest")
+            return data.getvalue()
+
+        return await self._retry(attempt)
+
+    async def pages(self, batch: str) -> AsyncGenerator[ResultPage, None]:
+        """Each result once, over as many connections as it takes: every replica has them in one order."""
+        request = BatchResultsRequest(id=batch, follow=True)
+        stream: grpc.aio.UnaryStreamCall[Message, ResultPage] | None = None
+
+        async def attempt(channel: grpc.aio.Channel) -> ResultPage:
+            nonlocal stream
+            stream = stream or self._stream(channel, "BatchResults", request, ResultPage)
+            try:
+                if not isinstance(page := await stream.read(), ResultPage):
+                    raise ConnectionError("the results broke off")
+            except (grpc.aio.AioRpcError, ConnectionError):
+                stream = None
+                raise
+            return page
+
+        try:
+            while True:
+                page = await self._retry(attempt)
+                request.cursor += len(page.results)
+                yield page
+                if request.cursor >= page.batch.tasks:
+                    return
+        finally:
+            if stream:
+                stream.cancel()
+
+    async def close(self) -> None:
+        for channel in self._channels:
+            await channel.close(None)
+
+    def _stream(
+        self, channel: grpc.aio.Channel, method: str, request: Message, reply: type[Reply]
+    ) -> "grpc.aio.UnaryStreamCall[Message, Reply]":
+        call = channel.unary_stream(SERVICE + method, type(request).SerializeToString, reply.FromString)
+        return call(request, metadata=self._config.metadata)
+
+    async def _retry(self, attempt: Callable[[grpc.aio.Channel], Awaitable[T]]) -> T:
+        self._channels = self._channels or self._config.open_channels()
+        current, failures, failing_since, pause = self._last_good, 0, 0.0, FIRST_PAUSE
+        while True:
+            channel, began = self._channels[current], time.monotonic()
+            try:
+                reply = await attempt(channel)
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in TRANSIENT:
+                    raise _refusal(error) from None
+                cause = error.details()
+            except ConnectionError as error:
+                cause = str(error)
+            else:
+                self._last_good, self._contacted = current, True
+                return reply
+
+            now = time.monotonic()
+            self._contacted |= channel.get_state() == grpc.ChannelConnectivity.READY
+            # A call that outlived the pings had a live replica, so this is a new outage.
+            if not failures or now - began > 2 * FROZEN_SECONDS:
+                failures, failing_since, pause = 0, now, FIRST_PAUSE
+            failures += 1
+            patience = self._patience if self._contacted else PATIENCE_BEFORE_CONTACT
+            if now - failing_since >= patience and failures >= len(self._channels):
+                raise self._unavailable(cause)
+            current = (current + 1) % len(self._channels)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    def _unavailable(self, cause: str | None) -> Unavailable:
+        urls = ", ".join(self._config.urls)
+        if self._contacted:
+            return Unavailable(
+                f"the fleet at {urls} is still unavailable after {self._patience:g} s: {cause}"
+            )
+        return Unavailable(
+            f"can't connect to {urls}: {cause}; check MAYFLY_URL, and that the fleet is running"
+        )
+
+
+def _refusal(error: grpc.aio.AioRpcError) -> Refused:
+    refusal = Refused(error.details() or error.code().name)
+    refusal.code = error.code().name
+    if shape := error.trailing_metadata().get("shape"):
+        refusal.shape = int(shape)
+    return refusal
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first failure cancels the rest, and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(one) for one in work]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
