@@ -17,7 +17,7 @@ pub mod recipe;
 mod section;
 
 pub use build::{Builder, Failed, Options, Progress};
-pub use oci::{Image, Location};
+pub use oci::{Delegated, Guard, Image, Location, Login, Reference};
 pub use package::LocalPackage;
 
 /// Makes a file with no name, on a disk that has room for a layer.

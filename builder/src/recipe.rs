@@ -5,7 +5,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use anyhow::Result;
-use mayfly_proto::types::ImageConfig;
+use mayfly_proto::types::{ImageConfig, Template};
 
 use crate::Image;
 
@@ -26,6 +26,8 @@ pub enum Base {
     /// The template that workers build for themselves.
     Builtin,
     Image(Arc<Image>),
+    /// One that the tenant has. Only its layers and its config count.
+    Template(Arc<Template>),
     Stage(usize),
 }
 
@@ -43,6 +45,11 @@ pub enum Action {
         args: BTreeMap<String, String>,
         /// The path of a file that holds this is added to `argv`.
         script: Option<String>,
+    },
+    /// Runs with the image's variables and folder, as another user than its own.
+    RunAs {
+        user: String,
+        argv: Vec<String>,
     },
     Copy {
         from: Origin,
@@ -66,6 +73,8 @@ pub enum Action {
     Shell(Vec<String>),
     Cmd(Vec<String>),
     Entrypoint(Vec<String>),
+    /// No later step is taken from the cache.
+    SkipCache,
 }
 
 pub enum Origin {
@@ -94,7 +103,8 @@ impl Action {
     /// Applies what it says about later commands.
     pub fn configure(&self, config: &mut ImageConfig) {
         match self {
-            Self::Run { .. } | Self::Copy { .. } | Self::Folder { .. } => {}
+            Self::Run { .. } | Self::RunAs { .. } | Self::SkipCache => {}
+            Self::Copy { .. } | Self::Folder { .. } => {}
             Self::Workdir(path) => config.workdir.clone_from(path),
             Self::Env(env) => config.env.extend(env.clone()),
             Self::Labels(labels) => config.labels.extend(labels.clone()),

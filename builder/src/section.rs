@@ -8,6 +8,8 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 pub const BUFFER_BYTES: usize = 256 << 10;
+/// An archive names the size of its own dictionary. `xz -9` takes a quarter of this.
+const XZ_MEMORY_KIB: u32 = 260 << 10;
 
 /// A clone reads on from the same place, by itself.
 #[derive(Clone)]
@@ -62,7 +64,9 @@ impl Section {
             Packing::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(bytes)),
             Packing::Zstd => Box::new(zstd::Decoder::with_buffer(bytes)?),
             Packing::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(bytes)),
-            Packing::Xz => Box::new(lzma_rust2::XzReader::new(bytes, true)),
+            Packing::Xz => {
+                Box::new(lzma_rust2::XzReader::new_mem_limit(bytes, true, XZ_MEMORY_KIB))
+            }
         })
     }
 

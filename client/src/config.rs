@@ -2,10 +2,12 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::{env, fs};
+use std::{env, fs, io};
 
+use hyper_util::rt::TokioIo;
 use mayfly_proto::net;
 use mayfly_proto::public::mayfly_client::MayflyClient;
+use tokio::io::DuplexStream;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
@@ -51,14 +53,7 @@ impl Config {
         let bearer = Bearer::new(&self.key)?;
         let replica = |url: &str| {
             let endpoint = self.endpoint(url)?;
-            let rpc = MayflyClient::with_interceptor(endpoint.connect_lazy(), bearer.clone());
-            let rpc = rpc.max_decoding_message_size(MAX_REPLY_BYTES);
-            Ok(Replica {
-                url: url.into(),
-                rpc,
-                pulse: Pulse::new(endpoint),
-                submitter: Default::default(),
-            })
+            Ok(bearer.replica(url, endpoint.connect_lazy(), endpoint))
         };
         self.urls.split(',').map(str::trim).map(replica).collect()
     }
@@ -89,6 +84,18 @@ impl Config {
     }
 }
 
+pub(crate) fn piped_replica(
+    key: &str,
+    open: impl Fn() -> DuplexStream + Send + 'static,
+) -> Result<Replica, Error> {
+    const URL: &str = "http://localhost";
+    let endpoint = net::endpoint(URL.into()).expect("it is a URL");
+    let connect = move |_| std::future::ready(io::Result::Ok(TokioIo::new(open())));
+    let channel = endpoint.connect_with_connector_lazy(tower::service_fn(connect));
+    // The pulse of a lone replica is never taken, so the URL is never dialled.
+    Ok(Bearer::new(key)?.replica(URL, channel, endpoint))
+}
+
 fn is_loopback(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
@@ -103,6 +110,12 @@ impl Bearer {
             .map_err(|_| Error::Config("the API key holds a character that no key has".into()))?;
         header.set_sensitive(true);
         Ok(Self(header))
+    }
+
+    fn replica(&self, url: &str, channel: Channel, endpoint: Endpoint) -> Replica {
+        let rpc = MayflyClient::with_interceptor(channel, self.clone());
+        let rpc = rpc.max_decoding_message_size(MAX_REPLY_BYTES);
+        Replica { url: url.into(), rpc, pulse: Pulse::new(endpoint), submitter: Default::default() }
     }
 }
 

@@ -137,8 +137,8 @@ impl Conversation {
                 }
                 Some(Heard::InputAck(ack)) => self.uplink.ack(ack),
                 Some(Heard::Result(result)) => return Ok(Ok(result)),
-                // An event from a newer fleet.
-                None => {}
+                // One that this client does not ask for, or one from a newer fleet.
+                Some(Heard::Started(_)) | None => {}
             }
         }
     }

@@ -56,6 +56,15 @@ impl Client {
         Ok(Self { replicas: Arc::new(retry::Replicas::new(config.replicas()?)), priority: 0 })
     }
 
+    /// For a gateway in this process, to which `open` makes a connection.
+    pub fn piped(
+        key: &str,
+        open: impl Fn() -> tokio::io::DuplexStream + Send + 'static,
+    ) -> Result<Self, Error> {
+        let replicas = retry::Replicas::new(vec![config::piped_replica(key, open)?]);
+        Ok(Self { replicas: Arc::new(replicas), priority: 0 })
+    }
+
     /// The priority of what [`Self::run`] and [`Self::create_sandbox`] start. Higher goes first.
     pub fn with_priority(self, priority: i32) -> Self {
         Self { priority, ..self }

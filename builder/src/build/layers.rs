@@ -15,7 +15,7 @@ use crate::section::{Packing, Section};
 use crate::{Image, off_thread};
 
 /// Each holds a part of a bundle in memory.
-const AT_ONCE: usize = 3;
+pub const AT_ONCE: usize = 3;
 
 impl Builder {
     pub(super) async fn import(&self, image: &Image) -> Result<Vec<Bundle>> {
@@ -128,7 +128,9 @@ impl Builder {
             lower.push(Section::whole(file)?);
         }
         let (bytes, diff_id) = (bytes.clone(), diff_id.cloned());
+        let permit = self.checks.clone().acquire_owned().await?;
         off_thread(move || {
+            let _permit = permit;
             let mut lower =
                 lower.iter().map(Section::decompressed).collect::<io::Result<Vec<_>>>()?;
             let mut check = |top: &mut dyn Read| {

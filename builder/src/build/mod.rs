@@ -5,6 +5,7 @@ mod stages;
 mod vm;
 mod work;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use mayfly_proto::limits::MAX_REASON_BYTES;
 use mayfly_proto::public::PutTemplateRequest;
 use mayfly_proto::types::{Exit, Spec, Template};
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 
 use crate::Scratch;
 use crate::recipe::Recipe;
@@ -55,12 +56,19 @@ pub struct Builder {
     /// Sandboxes that have been asked for, and not yet killed.
     sandboxes: AtomicUsize,
     task: Mutex<Option<Canceller>>,
+    checks: Arc<Semaphore>,
 }
 
 impl Builder {
     pub fn new(client: Client, options: Options, progress: mpsc::Sender<Progress>) -> Self {
         let (sandboxes, task) = Default::default();
-        Self { client, options, progress, id: random_text(20), sandboxes, task }
+        let checks = Arc::new(Semaphore::new(layers::AT_ONCE));
+        Self { client, options, progress, id: random_text(20), sandboxes, task, checks }
+    }
+
+    /// Checking a hostile layer can take 1 GiB of memory. Each check holds one of these permits.
+    pub fn sharing(self, checks: Arc<Semaphore>) -> Self {
+        Self { checks, ..self }
     }
 
     /// Returns the layers and the config. Each step is cached as soon as it has ended.

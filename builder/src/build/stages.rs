@@ -40,12 +40,22 @@ struct Stages<'a> {
     has_workdir: bool,
     gathered: HashMap<(usize, &'a [String]), Section>,
     base: Option<Bundle>,
+    skips_cache: bool,
 }
 
 pub async fn build(builder: &Builder, recipe: &Recipe) -> Result<Template> {
     let (done, state, gathered) = Default::default();
-    let mut stages =
-        Stages { builder, recipe, done, state, vm: None, has_workdir: false, gathered, base: None };
+    let mut stages = Stages {
+        builder,
+        recipe,
+        done,
+        state,
+        vm: None,
+        has_workdir: false,
+        gathered,
+        base: None,
+        skips_cache: builder.options.no_cache,
+    };
     let total: usize = recipe.stages.iter().map(|stage| stage.steps.len()).sum();
     let mut number = 0;
     for stage in &recipe.stages {
@@ -74,6 +84,9 @@ impl<'a> Stages<'a> {
                 ImageConfig::default(),
             ),
             Base::Image(image) => (self.builder.import(image).await?, image.config.clone()),
+            Base::Template(template) => {
+                (template.layers.clone(), template.config.clone().unwrap_or_default())
+            }
         };
         Ok(State { history: identity(&layers), layers, config })
     }
@@ -96,7 +109,7 @@ impl<'a> Stages<'a> {
     }
 
     async fn recall(&self, key: &str) -> Result<Option<Bundle>> {
-        if self.vm.is_some() || self.builder.options.no_cache {
+        if self.vm.is_some() || self.skips_cache {
             return Ok(None);
         }
         Ok(self.builder.client.recall_layers(vec![key.into()]).await?.remove(key))
@@ -106,6 +119,7 @@ impl<'a> Stages<'a> {
     async fn step(&mut self, left: &'a [Step], heading: String) -> Result<()> {
         let action = &left[0].action;
         action.configure(&mut self.state.config);
+        self.skips_cache |= matches!(action, Action::SkipCache);
         let Some(work) = Work::of(action, &self.state.config) else {
             self.builder.note(heading).await;
             return Ok(());

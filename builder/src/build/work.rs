@@ -19,6 +19,12 @@ pub struct Work<'a> {
 impl<'a> Work<'a> {
     /// None for a step that changes no files.
     pub fn of(action: &'a Action, config: &ImageConfig) -> Option<Self> {
+        let in_image = |user: &str| Command {
+            env: config.env.clone(),
+            cwd: crate::recipe::absolute("/", &config.workdir),
+            user: user.into(),
+            ..Command::default()
+        };
         let (command, origin, script) = match action {
             Action::Run { argv, args, script } => {
                 // Outside the image, where any user may write, though not over another's file.
@@ -31,11 +37,12 @@ impl<'a> Work<'a> {
                         .cloned()
                         .collect(),
                     env: args.clone().into_iter().chain(config.env.clone()).collect(),
-                    cwd: crate::recipe::absolute("/", &config.workdir),
-                    user: config.user.clone(),
-                    ..Command::default()
+                    ..in_image(&config.user)
                 };
                 (command, None, script)
+            }
+            Action::RunAs { user, argv } => {
+                (Command { argv: argv.clone(), ..in_image(user) }, None, None)
             }
             Action::Copy { from, to, owner, mode } => {
                 (builtin(Builtin::Place, ["COPY", to, owner, mode]), Some(from), None)

@@ -20,8 +20,9 @@ use futures_util::future::try_join_all;
 use mayfly_proto::limits::DEFAULT_TEMPLATE;
 
 use self::parse::Instruction;
+pub use self::stage::DEFAULT_PATH;
 use self::stage::Scope;
-use self::words::{Expander, Variables};
+pub use self::words::{Expander, Variables};
 use crate::context::{Context, Ignore};
 use crate::recipe::{Base, Recipe, Stage};
 use crate::{Location, Scratch, off_thread};

@@ -12,7 +12,7 @@ use super::{Dockerfile, is_proxy_arg};
 use crate::context::Selection;
 use crate::recipe::{Action, Base, Origin, Step, absolute, in_shell};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone)]
 pub struct Scope<'a> {

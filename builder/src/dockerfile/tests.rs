@@ -62,6 +62,7 @@ fn show(action: Action) -> String {
         Action::Env(env) => format!("env{}", pairs(env)),
         Action::Labels(labels) => format!("labels{}", pairs(labels)),
         Action::User(user) => format!("user {user}"),
+        Action::RunAs { .. } | Action::SkipCache => unreachable!("no instruction means that"),
         Action::Shell(_) => "shell".into(),
         Action::Cmd(argv) => format!("cmd {}", argv.join("|")),
         Action::Entrypoint(argv) => format!("entrypoint {}", argv.join("|")),

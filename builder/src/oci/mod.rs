@@ -7,6 +7,7 @@ mod location;
 mod manifest;
 mod reference;
 mod registry;
+mod transport;
 
 use std::io::Read;
 use std::sync::Arc;
@@ -17,10 +18,13 @@ use mayfly_proto::types::ImageConfig;
 use serde::de::DeserializeOwned;
 
 use self::archive::{Archive, DOCKER_INDEX, OCI_INDEX, Saved};
+pub use self::credentials::Login;
 pub use self::digest::Digest;
 pub use self::location::Location;
 use self::manifest::{Config, Descriptor, Manifest};
+pub use self::reference::Reference;
 use self::registry::Registry;
+pub use self::transport::Guard;
 use crate::recipe::Base;
 use crate::section::Section;
 use crate::{Scratch, off_thread};
@@ -63,23 +67,42 @@ enum Source {
     Archive(Archive),
 }
 
+/// A pull on behalf of someone who does not own this machine. It uses none of the machine's logins.
+#[derive(Clone)]
+pub struct Delegated {
+    pub guard: Arc<dyn Guard>,
+    pub login: Option<Login>,
+}
+
 impl Location {
     pub async fn open(&self, scratch: Scratch) -> Result<Base> {
-        let open = async {
-            let (source, config, layers) = match self {
-                Self::Builtin => return Ok(Base::Builtin),
-                Self::Registry(reference) => {
-                    let registry = Registry::connect(reference).await?;
-                    let top = registry.manifest(&reference.version()).await?;
-                    reference.digest.iter().try_for_each(|digest| digest.verify(&*top))?;
-                    Source::Registry(registry.into(), scratch).descend(parse(&top)?).await?
-                }
-                Self::Archive(path, name) => {
-                    let path = path.clone();
-                    let archive = off_thread(move || Archive::open(&path, scratch)).await?;
-                    Source::of_archive(archive, name.as_deref()).await?
-                }
-            };
+        let parts = match self {
+            Self::Builtin => return Ok(Base::Builtin),
+            Self::Registry(reference) => Source::of_registry(reference, None, scratch).await,
+            Self::Archive(path, name) => {
+                let path = path.clone();
+                let archive = off_thread(move || Archive::open(&path, scratch));
+                async { Source::of_archive(archive.await?, name.as_deref()).await }.await
+            }
+        };
+        Ok(Base::Image(Arc::new(Image::of(self.to_string(), parts).await?)))
+    }
+}
+
+impl Image {
+    pub async fn pull(
+        reference: &Reference,
+        delegated: Delegated,
+        scratch: Scratch,
+    ) -> Result<Self> {
+        let parts = Source::of_registry(reference, Some(delegated), scratch).await;
+        Self::of(reference.to_string(), parts).await
+    }
+
+    async fn of(name: String, parts: Result<Parts>) -> Result<Self> {
+        let blame = format!("can't use the image {name}");
+        let read = async {
+            let (source, config, layers) = parts?;
             let Config { settings, has_triggers, diff_ids } =
                 Config::parse(&source.json(&config).await?)?;
             ensure!(
@@ -87,24 +110,21 @@ impl Location {
                 "its manifest and its config disagree about its layers"
             );
             ensure!(layers.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
-            let size = layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum));
-            ensure!(size <= MAX_IMAGE_BYTES, "it is larger than {MAX_IMAGE_BYTES} bytes");
             let layers =
                 diff_ids.into_iter().zip(layers).map(|(diff_id, blob)| Layer { diff_id, blob });
-            let (name, layers) = (self.to_string(), layers.collect());
-            Ok(Base::Image(Arc::new(Image {
-                config: settings,
-                has_triggers,
-                name,
-                layers,
-                source,
-            })))
+            let layers = layers.collect();
+            let image = Self { config: settings, has_triggers, name, layers, source };
+            ensure!(image.size() <= MAX_IMAGE_BYTES, "it is larger than {MAX_IMAGE_BYTES} bytes");
+            Ok(image)
         };
-        open.await.with_context(|| format!("can't use the image {self}"))
+        read.await.context(blame)
     }
-}
 
-impl Image {
+    /// Of its layers, as they are stored.
+    pub fn size(&self) -> u64 {
+        self.layers.iter().fold(0, |sum, layer| layer.size().saturating_add(sum))
+    }
+
     /// As it is stored. Its diff id is left for whoever decompresses it to check.
     pub(crate) async fn fetch(&self, layer: &Layer) -> Result<Section> {
         self.source.fetch(&layer.blob).await
@@ -121,6 +141,17 @@ impl Layer {
 type Parts = (Source, Blob, Vec<Blob>);
 
 impl Source {
+    async fn of_registry(
+        reference: &Reference,
+        delegated: Option<Delegated>,
+        scratch: Scratch,
+    ) -> Result<Parts> {
+        let registry = Registry::connect(reference, delegated).await?;
+        let top = registry.manifest(&reference.version()).await?;
+        reference.digest.iter().try_for_each(|digest| digest.verify(&*top))?;
+        Self::Registry(registry.into(), scratch).descend(parse(&top)?).await
+    }
+
     async fn of_archive(archive: Archive, name: Option<&str>) -> Result<Parts> {
         if let Ok(index) = archive.member(DOCKER_INDEX) {
             let images: Vec<Saved> = parse(&small(index)?)?;

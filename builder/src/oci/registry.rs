@@ -7,70 +7,50 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{Seek, Write};
-use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use regex::Regex;
 use reqwest::header::{ACCEPT, AUTHORIZATION, WWW_AUTHENTICATE};
-use reqwest::{Client, Response, StatusCode, Url, redirect};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
 use super::credentials::Login;
 use super::reference::{DOCKER_HUB, Reference};
-use super::{Digest, MAX_JSON_BYTES, manifest};
+use super::transport::{Busy, Transport, hide_url, is_loopback};
+use super::{Delegated, Digest, MAX_JSON_BYTES, manifest};
 use crate::off_thread;
 
 const ATTEMPTS: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const PATIENCE: Duration = Duration::from_secs(60);
-const MAX_REDIRECTS: usize = 10;
 
 pub struct Registry {
-    http: Client,
+    transport: Transport,
     /// Ends with the repository.
     base: Url,
     reference: Reference,
+    delegated: Option<Delegated>,
     authorization: Mutex<Option<String>>,
 }
 
-/// A failure that may pass.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Busy(String);
-
 impl Registry {
-    pub async fn connect(reference: &Reference) -> Result<Self> {
+    pub async fn connect(reference: &Reference, delegated: Option<Delegated>) -> Result<Self> {
         let Reference { registry, repository, .. } = reference;
         let host = if registry == DOCKER_HUB { "registry-1.docker.io" } else { registry };
         let url = |scheme| Url::parse(&format!("{scheme}://{host}/v2/{repository}/"));
         let mut base = url("https")?;
-        let is_local = is_loopback(&base);
-        let redirects =
-            redirect::Policy::custom(move |next| match check_private(next.url(), is_local) {
-                Err(error) => next.error(error),
-                Ok(()) if next.previous().len() > MAX_REDIRECTS => next.error("too many redirects"),
-                Ok(()) => next.follow(),
-            });
-        let mut http = Client::builder()
-            .user_agent(concat!("mayfly/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(PATIENCE / 4)
-            .read_timeout(PATIENCE)
-            .redirect(redirects);
-        if is_local {
-            http = http.no_proxy();
-        }
-        let http = http.build().context("can't set up TLS; check SSL_CERT_FILE")?;
-        if is_local
-            && let Err(error) = http.get(base.join("/v2/")?).send().await
-            && !format!("{error:?}").contains("InvalidCertificate")
+        let transport = Transport::new(&base, delegated.as_ref().map(|pull| pull.guard.clone()))?;
+        if is_loopback(&base)
+            && let Err(error) = transport.send(Method::GET, base.join("/v2/")?, |bare| bare).await
+            && error.is::<Busy>()
         {
             base = url("http")?;
         }
-        Ok(Self { http, base, reference: reference.clone(), authorization: Mutex::default() })
+        let (reference, authorization) = (reference.clone(), Mutex::default());
+        Ok(Self { transport, base, reference, delegated, authorization })
     }
 
     pub async fn manifest(&self, version: &str) -> Result<Vec<u8>> {
@@ -91,35 +71,52 @@ impl Registry {
     async fn get(&self, path: &str) -> Result<Response> {
         let url = self.base.join(path)?;
         let send = |authorization: Option<String>| {
-            let request = self.http.get(url.clone()).header(ACCEPT, manifest::MEDIA_TYPES);
-            authorization
-                .into_iter()
-                .fold(request, |request, value| request.header(AUTHORIZATION, value))
-                .send()
+            self.transport.send(Method::GET, url.clone(), |request| {
+                authorization
+                    .into_iter()
+                    .fold(request, |request, value| request.header(AUTHORIZATION, value))
+                    .header(ACCEPT, manifest::MEDIA_TYPES)
+            })
         };
         let known = self.authorization.lock().await.clone();
-        let mut response = send(known).await.map_err(hide_url)?;
+        let mut response = send(known).await?;
         // Another host that a redirect led to is given no login.
         if response.status() != StatusCode::UNAUTHORIZED || response.url().origin() != url.origin()
         {
-            return accepted(response).await;
+            return self.accepted(response).await;
         }
         let challenge =
             response.headers().get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
         let challenge = challenge.unwrap_or_default().to_owned();
-        let registry = self.reference.registry.clone();
-        let stored = off_thread(move || Login::from_docker(&registry)).await?;
-        for login in [stored].into_iter().chain(Login::from_env()?.map(Some)) {
+        for login in self.logins().await? {
             let Some(authorization) = self.answer(&challenge, login.as_ref()).await? else {
                 continue;
             };
-            response = send(Some(authorization.clone())).await.map_err(hide_url)?;
+            response = send(Some(authorization.clone())).await?;
             if !is_denial(&response) {
                 *self.authorization.lock().await = Some(authorization);
                 break;
             }
         }
-        accepted(response).await
+        self.accepted(response).await
+    }
+
+    /// In the order in which they are tried. `None` is an anonymous caller.
+    async fn logins(&self) -> Result<Vec<Option<Login>>> {
+        if let Some(Delegated { login, .. }) = &self.delegated {
+            return Ok(vec![login.clone()]);
+        }
+        let registry = self.reference.registry.clone();
+        let stored = off_thread(move || Login::from_docker(&registry)).await?;
+        Ok([stored].into_iter().chain(Login::from_env()?.map(Some)).collect())
+    }
+
+    async fn accepted(&self, response: Response) -> Result<Response> {
+        let login_advice = match self.delegated {
+            Some(_) => "the username and password",
+            None => "log in with `docker login` or MAYFLY_REGISTRY_AUTH=USER:PASSWORD",
+        };
+        accepted(response, login_advice).await
     }
 
     /// A value for `Authorization`, unless this login has earned none.
@@ -134,29 +131,31 @@ impl Registry {
         let realm = parameters.get("realm").and_then(|realm| Url::parse(realm).ok());
         let realm =
             realm.context("the registry asks for a token, and does not say where to get one")?;
-        check_private(&realm, is_loopback(&self.base))?;
         let scope = format!("repository:{}:pull", self.reference.repository);
         let mut fields = vec![("scope", &*scope)];
         fields.extend(parameters.get("service").map(|service| ("service", &**service)));
-        let request = match login {
-            Some(login) if let Some(token) = login.refresh_token() => {
+        let refresh_token = login.and_then(Login::refresh_token);
+        let method = if refresh_token.is_some() { Method::POST } else { Method::GET };
+        let complete = |request: RequestBuilder| match (refresh_token, login) {
+            (Some(token), _) => {
                 fields.extend([
                     ("grant_type", "refresh_token"),
                     ("refresh_token", token),
                     ("client_id", "mayfly"),
                 ]);
-                self.http.post(realm).form(&fields)
+                request.form(&fields)
             }
-            Some(login) => {
-                self.http.get(realm).query(&fields).basic_auth(&login.user, Some(&login.password))
+            (_, Some(login)) => {
+                request.query(&fields).basic_auth(&login.user, Some(&login.password))
             }
-            None => self.http.get(realm).query(&fields),
+            _ => request.query(&fields),
         };
-        let response = request.send().await.map_err(hide_url).context("can't get a token")?;
+        let response = self.transport.send(method, realm, complete).await;
+        let response = response.context("can't get a token")?;
         if is_denial(&response) {
             return Ok(None);
         }
-        let reply = json_bytes(accepted(response).await.context("can't get a token")?).await?;
+        let reply = json_bytes(self.accepted(response).await.context("can't get a token")?).await?;
         let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
         let token = ["token", "access_token"]
             .iter()
@@ -177,23 +176,11 @@ async fn patiently<T, Attempt: Future<Output = Result<T>>>(
     attempt().await
 }
 
-/// The URL of a redirect holds a signature.
-fn hide_url(error: reqwest::Error) -> anyhow::Error {
-    let host = error.url().and_then(Url::host_str).unwrap_or("the registry").to_owned();
-    let is_final = error.is_redirect();
-    let cause = anyhow::Error::new(error.without_url()).root_cause().to_string();
-    let message = format!("can't read from {host}: {cause}");
-    if cause.contains("certificate") {
-        return anyhow::anyhow!("{message}; SSL_CERT_FILE names a private authority");
-    }
-    if is_final { anyhow::anyhow!(message) } else { Busy(message).into() }
-}
-
 fn is_denial(response: &Response) -> bool {
     matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
 }
 
-async fn accepted(response: Response) -> Result<Response> {
+async fn accepted(response: Response, login_advice: &str) -> Result<Response> {
     let (status, is_denial) = (response.status(), is_denial(&response));
     if status.is_success() {
         return Ok(response);
@@ -203,11 +190,7 @@ async fn accepted(response: Response) -> Result<Response> {
     let said = body["errors"][0]["message"].as_str().map(|said| format!(" ({said:.300})"));
     let answer = format!("the registry answered {status}{}", said.unwrap_or_default());
     match status {
-        _ if is_denial => {
-            bail!(
-                "{answer}; check the name, and log in with `docker login` or MAYFLY_REGISTRY_AUTH=USER:PASSWORD"
-            )
-        }
+        _ if is_denial => bail!("{answer}; check the name, and {login_advice}"),
         StatusCode::NOT_FOUND => bail!("{answer}; check the name and the tag"),
         _ if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
             bail!(Busy(answer))
@@ -228,21 +211,6 @@ async fn save(mut response: Response, limit: u64, mut to: impl Write) -> Result<
         ensure!(received <= limit, "the registry sent more than {limit} bytes");
         to.write_all(&chunk).context("can't keep the download; set TMPDIR to a larger disk")?;
     }
-    Ok(())
-}
-
-fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-}
-
-/// Only a registry on this machine may lead to plain HTTP, and only on this machine.
-fn check_private(url: &Url, from_loopback: bool) -> Result<()> {
-    ensure!(
-        url.scheme() == "https" || (from_loopback && is_loopback(url)),
-        "the registry leads to {} without TLS",
-        url.host_str().unwrap_or_default()
-    );
     Ok(())
 }
 
@@ -269,13 +237,5 @@ mod tests {
             [&scheme, &found["realm"], &found["service"]],
             ["bearer", "https://t.test/?a=b", "r"]
         );
-    }
-
-    #[test]
-    fn plain_http_never_leaves_this_machine() {
-        let is_fine = |url: &str, local| check_private(&url.parse().unwrap(), local).is_ok();
-        assert!(is_fine("https://r.test", false) && is_fine("http://[::1]:5000", true));
-        assert!(!is_fine("http://r.test", true) && !is_fine("http://localhost", false));
-        assert!(!is_fine("http://127.0.0.1@r.test", true));
     }
 }
