@@ -1,0 +1,87 @@
+//! `Template.build`, and the calls about what it has built.
+//!
+//! ```text
+//! request ─► upload what it copies ─► start ─► a turn ─► pull ─► steps ─► trial ─► names
+//! `waiting`                           `building`                                   `ready`
+//!    └─ never started ─► `error` ◄─ any failure, or the loss of the gateway that runs it
+//! ```
+//!
+//! Uploads and journals are kept in the tenant's cache of layers, so any replica takes any call.
+
+mod archive;
+mod build;
+mod calls;
+mod catalog;
+mod journal;
+mod log;
+mod name;
+mod pull;
+mod shape;
+mod shell;
+mod steps;
+mod turns;
+mod uploads;
+
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, FromRequestParts};
+use axum::http::request::Parts;
+use axum::routing::{delete, get, post};
+use axum::{Extension, Router};
+use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+
+pub use self::name::name_of;
+pub use self::shape::{Shape, shape_of};
+use self::turns::{Share, Turns};
+use super::error::Error;
+use crate::Gateway;
+
+/// A build that waits for its turn holds its steps in memory.
+const MAX_STEPS_BYTES: usize = 1 << 20;
+
+/// What one gateway spends on all builds together.
+struct Room {
+    builds: Turns,
+    uploads: Turns,
+    layer_checks: Arc<Semaphore>,
+}
+
+pub fn routes() -> Router<Gateway> {
+    let (tenant, gateway) = (Share { at_once: 4, in_all: 128 }, Share { at_once: 8, in_all: 512 });
+    let builds = Turns::new("builds", tenant, gateway);
+    let (tenant, gateway) = (Share { at_once: 8, in_all: 128 }, Share { at_once: 32, in_all: 512 });
+    let uploads = Turns::new("uploads", tenant, gateway);
+    let room = Room { builds, uploads, layer_checks: Arc::new(Semaphore::new(2)) };
+    let start = post(calls::start).layer(DefaultBodyLimit::max(MAX_STEPS_BYTES));
+    Router::new()
+        .route("/v3/templates", post(calls::request))
+        .route("/templates/{id}/files/{hash}", get(uploads::link).put(uploads::receive))
+        .route("/v2/templates/{id}/builds/{build}", start)
+        .route("/templates/{id}/builds/{build}/status", get(calls::status))
+        .route("/templates", get(catalog::list))
+        .route("/v2/templates", get(catalog::list))
+        .route("/v2/templates/{id}", get(catalog::describe))
+        .route("/templates/{id}", delete(catalog::delete))
+        .route("/templates/{id}/builds", get(catalog::builds))
+        .route("/templates/{id}/tags", get(catalog::tags))
+        .route("/templates/aliases/{id}", get(catalog::resolve))
+        .route("/templates/tags", post(catalog::tag).delete(catalog::untag))
+        .layer(Extension(Arc::new(room)))
+}
+
+/// As axum's, but it refuses in the form that the SDKs can read.
+struct Query<T>(T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Error> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        Ok(Self(query.map_err(|refusal| Error::new(refusal.status(), refusal.body_text()))?.0))
+    }
+}
+
+fn timestamp(unix_ms: u64) -> String {
+    jiff::Timestamp::from_millisecond(unix_ms.cast_signed()).unwrap_or_default().to_string()
+}

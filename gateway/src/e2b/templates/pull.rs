@@ -1,0 +1,113 @@
+//! Pulls an image on a tenant's word. It may connect only where a task of that tenant could.
+
+use std::collections::HashSet;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, stream};
+use mayfly_builder::{Delegated, Guard, Image, Login, Reference};
+use mayfly_proto::egress::{Destination, Reach, Rules, closed_range, host_name};
+use mayfly_proto::public::Privilege;
+use mayfly_proto::unix_ms;
+use mayfly_proto::wire::Routing;
+use mayfly_scheduler::format::Note;
+use mayfly_scheduler::format::command::Op;
+use tokio::net::lookup_host;
+
+use super::build::scratch;
+use crate::Gateway;
+use crate::auth::Caller;
+
+/// Its layers pass through the scheduler's disk.
+const MAX_PULL_BYTES: u64 = 16 << 30;
+const LOOKUPS_AT_ONCE: usize = 16;
+
+pub async fn pull(
+    gateway: &Gateway,
+    caller: &Caller,
+    reference: &Reference,
+    login: Option<Login>,
+) -> Result<Image> {
+    let (action, detail) = ("pull-image".into(), format!("{:.300}", reference.to_string()));
+    let note = Note { action, tenant: caller.tenant.clone(), detail, ..Note::default() };
+    gateway.scheduler.propose(&caller.key, Op::Note(note)).await?;
+
+    let hosts = gateway.scheduler.state().hosts().hosts;
+    let lookups = stream::iter(hosts).map(|host| async move { resolve(&host).await });
+    let nodes = lookups.buffer_unordered(LOOKUPS_AT_ONCE).collect::<Vec<_>>().await;
+    let nodes = nodes.into_iter().flatten().flatten().collect();
+    let guard = Arc::new(Ceiling { gateway: gateway.clone(), caller: caller.clone(), nodes });
+    let image = Image::pull(reference, Delegated { guard, login }, scratch).await?;
+    ensure!(
+        image.size() <= MAX_PULL_BYTES,
+        "a gateway pulls at most {MAX_PULL_BYTES} bytes; use `mayfly template build` for {reference}"
+    );
+    Ok(image)
+}
+
+/// Policies know only IPv4.
+async fn resolve(host: &str) -> Result<Vec<Ipv4Addr>> {
+    let found = lookup_host((host, 0)).await.with_context(|| format!("can't look up {host}"))?;
+    let found = found.filter_map(|found| match found.ip() {
+        IpAddr::V4(address) => Some(address),
+        IpAddr::V6(_) => None,
+    });
+    Ok(found.collect())
+}
+
+struct Ceiling {
+    gateway: Gateway,
+    caller: Caller,
+    nodes: HashSet<Ipv4Addr>,
+}
+
+impl Ceiling {
+    /// What a task would have that asked for just this host. The grant is read anew each time.
+    fn reach(&self, host: &str, port: u16) -> Result<Reach> {
+        self.gateway.still_allowed(&self.caller)?;
+        let state = self.gateway.scheduler.state();
+        let grant = state.records.tenants[&self.caller.tenant].grant(Privilege::Egress, unix_ms());
+        let ceiling = Rules::of(grant.map_or(&[], |grant| &grant.allow));
+        Ok(Reach { own: Rules::of(&[format!("{host}:{port}")]), ceiling })
+    }
+
+    fn destination(&self, address: Ipv4Addr, port: u16) -> Result<Destination> {
+        let is_ours = self.nodes.contains(&address) || Routing::open()?.is_local(address)?;
+        let closed = if is_ours { Some(address.into()) } else { closed_range(address.into()) };
+        Ok(Destination { address, port: Some(port), closed })
+    }
+
+    async fn judge(&self, host: &str, port: u16) -> Result<Vec<Ipv4Addr>> {
+        const REMEDY: &str = "an admin sets that with `mayfly tenant grant TENANT egress --allow`";
+        let beyond = || {
+            format!("{host}:{port} is beyond the ceiling of the tenant's `egress` grant; {REMEDY}")
+        };
+        let reach = self.reach(host, port)?;
+        if let Ok(address) = host.parse() {
+            ensure!(reach.by_address(self.destination(address, port)?), beyond());
+            return Ok(vec![address]);
+        }
+        let name =
+            host_name(host).with_context(|| format!("{host:.300} is no name or IPv4 address"))?;
+        // A name that is not allowed is never looked up.
+        ensure!(reach.ceiling.has_name(&name, Some(port)), beyond());
+        let (found, mut open) = (resolve(&name).await?, Vec::new());
+        ensure!(!found.is_empty(), "{name} has no IPv4 address");
+        for address in found {
+            open.extend(reach.by_name(&name, self.destination(address, port)?).then_some(address));
+        }
+        ensure!(
+            !open.is_empty(),
+            "{name} leads to a closed address, which the tenant's `egress` grant does not name; {REMEDY}"
+        );
+        Ok(open)
+    }
+}
+
+impl Guard for Ceiling {
+    fn admit<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, Result<Vec<Ipv4Addr>>> {
+        Box::pin(self.judge(host, port))
+    }
+}
