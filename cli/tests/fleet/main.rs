@@ -5,6 +5,12 @@
 
 mod harness;
 
+/// Real clients, which `ops/setup --test` installs. It needs root or sudo.
+mod clients {
+    mod e2b;
+    mod python;
+}
+
 /// Whole fleets of their own, whatever runs the VMs. They always use QEMU.
 mod cluster {
     mod admission;

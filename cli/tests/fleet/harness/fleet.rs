@@ -1,5 +1,6 @@
 //! A `mayfly dev` fleet that can't outlive the test process.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::ops::Deref;
 use std::panic::{self, AssertUnwindSafe};
@@ -50,7 +51,7 @@ impl<Turn> Lease<Turn> {
         let fleet = SHARED.get_or_init(|| {
             // SAFETY: the handler is a plain function, and can't unwind.
             unsafe { libc::atexit(clean_up) };
-            Fleet::try_start("")
+            Fleet::try_start(2, "")
         });
         Self { fleet: fleet.as_ref().unwrap_or_else(|log| panic!("{log}")), _turn: turn }
     }
@@ -82,16 +83,19 @@ impl Fleet {
     }
 
     pub fn start() -> Self {
-        Self::try_start("").unwrap_or_else(|log| panic!("{log}"))
+        Self::try_start(2, "").unwrap_or_else(|log| panic!("{log}"))
     }
 
-    pub(super) fn try_start(options: &str) -> Result<Self, String> {
+    pub(super) fn try_start(cpus: u32, options: &str) -> Result<Self, String> {
         // /tmp is often held in memory.
         let folder = TempDir::with_prefix_in("mayfly-test-", "/var/tmp").unwrap();
         let log = File::create(folder.path().join("log")).unwrap();
         let emulate = if isolation() == "emulated" { "--emulate" } else { "" };
-        let Call(mut dev) = mayfly(&format!("dev --lifeline --cpus 2 {emulate} {options} --dir"));
+        let Call(mut dev) =
+            mayfly(&format!("dev --lifeline --cpus {cpus} {emulate} {options} --dir"));
         dev.arg(folder.path().join("fleet"));
+        // The login of the tests' registry, which a gateway must never take from its own host.
+        dev.env("MAYFLY_REGISTRY_AUTH", "ali:sesame");
         dev.stdin(Stdio::piped()).stdout(log.try_clone().unwrap()).stderr(log);
         let dev = Mutex::new(dev.spawn().unwrap());
         let mut fleet = Self { dev, folder, url: String::new(), key: String::new() };
@@ -102,9 +106,15 @@ impl Fleet {
     }
 
     fn settings(&self) -> Option<(String, String)> {
-        let env = fs::read_to_string(self.path("env")).ok()?;
-        let value = |prefix| env.lines().find_map(|line| Some(line.strip_prefix(prefix)?.into()));
-        Some((value("export MAYFLY_URL=")?, value("export MAYFLY_API_KEY=")?))
+        let mut variables = self.variables();
+        Some((variables.remove("MAYFLY_URL")?, variables.remove("MAYFLY_API_KEY")?))
+    }
+
+    /// What its `env` file exports, once it is ready.
+    pub(super) fn variables(&self) -> BTreeMap<String, String> {
+        let env = fs::read_to_string(self.path("env")).unwrap_or_default();
+        let exports = env.lines().filter_map(|line| line.strip_prefix("export ")?.split_once('='));
+        exports.map(|(name, value)| (name.into(), value.into())).collect()
     }
 
     /// A path in the folder that `mayfly dev` was given.

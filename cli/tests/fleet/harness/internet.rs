@@ -159,6 +159,17 @@ impl Internet {
         format!("--resolver {ROUTER} --egress-ca {}", self.path("ca.pem").display())
     }
 
+    /// A certificate for a name, from this internet's authority, and its key.
+    pub fn certify(&self, name: &str) -> (PathBuf, PathBuf) {
+        let words = format!(
+            "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=fleet \
+            -addext subjectAltName=DNS:{name} -addext basicConstraints=CA:FALSE \
+            -CA ca.pem -CAkey ca.key -out {name}.pem -keyout {name}.key"
+        );
+        tool(Command::new("openssl").args(words.split(' ')).current_dir(&self.folder));
+        (self.path(&format!("{name}.pem")), self.path(&format!("{name}.key")))
+    }
+
     /// One that no other test has.
     pub fn site(&self) -> Site<'_> {
         let number = self.sites.fetch_add(1, Ordering::Relaxed);

@@ -2,6 +2,7 @@
 
 mod batch;
 mod call;
+mod clients;
 mod cluster;
 mod fleet;
 mod host;
@@ -24,6 +25,7 @@ use serde_json::Value;
 
 pub use batch::{by_id, lines, scripts};
 pub use call::{Call, Finished, Process, binary, mayfly};
+pub use clients::{clients_cache, installed, skip};
 pub use cluster::Cluster;
 pub use fleet::{Fleet, isolation};
 pub use host::{Footprint, files_holding, is_alive};
