@@ -8,12 +8,13 @@ use std::future::pending;
 use std::time::Duration;
 
 use mayfly_proto::fleet::worker_client::WorkerClient;
-use mayfly_proto::fleet::{Attempt, NudgeOf, Police, Policy};
+use mayfly_proto::fleet::{Attempt, FeedOf, NudgeOf, Police, Policy, Process, ProcessQuery};
 use mayfly_proto::id::CommandId;
 use mayfly_proto::limits::require;
+use mayfly_proto::net::MAX_FLEET_MESSAGE;
 use mayfly_proto::public::NudgeRequest;
 use mayfly_proto::types::nudge::Nudge;
-use mayfly_proto::types::{CommandList, CommandRef, Metrics};
+use mayfly_proto::types::{CommandList, CommandRef, Feed, Metrics};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
@@ -118,6 +119,23 @@ impl Gateway {
         answer.map(|(answer, _)| answer).ok_or_else(|| is_paused(id))
     }
 
+    /// For a call that counts as a use of a sandbox that wakes on use.
+    pub async fn call_awake<T, F: Future<Output = Result<Response<T>, Status>>>(
+        &self,
+        caller: &Caller,
+        id: &str,
+        call: impl Fn(WorkerClient<Channel>, Attempt) -> F,
+    ) -> Result<T, Status> {
+        self.wake(caller, id).await?;
+        loop {
+            match self.call_unless_paused(caller, id, &call).await? {
+                Some((answer, _)) => return Ok(answer),
+                None if self.wake(caller, id).await? => {}
+                None => return Err(is_paused(id)),
+            }
+        }
+    }
+
     /// Returns once the attempt is over.
     pub async fn await_leaving(
         &self,
@@ -151,6 +169,29 @@ impl Gateway {
 
     pub async fn list_commands(&self, caller: &Caller, id: &str) -> Result<CommandList, Status> {
         self.call(caller, id, |mut worker, on| async move { worker.list_commands(on).await }).await
+    }
+
+    pub async fn find_processes(
+        &self,
+        caller: &Caller,
+        id: &str,
+        query: ProcessQuery,
+    ) -> Result<Vec<Process>, Status> {
+        let find = |worker: WorkerClient<_>, attempt| {
+            let query = ProcessQuery { attempt: Some(attempt), ..query.clone() };
+            async move {
+                worker.max_decoding_message_size(MAX_FLEET_MESSAGE).find_processes(query).await
+            }
+        };
+        Ok(self.call_awake(caller, id, find).await?.processes)
+    }
+
+    pub async fn feed(&self, caller: &Caller, id: &str, feed: &Feed) -> Result<(), Status> {
+        let send = |mut worker: WorkerClient<_>, attempt| {
+            let feed = FeedOf { attempt: Some(attempt), feed: Some(feed.clone()) };
+            async move { worker.feed(feed).await }
+        };
+        self.call_awake(caller, id, send).await.map(drop)
     }
 
     pub async fn metrics(&self, caller: &Caller, id: &str) -> Result<Metrics, Status> {

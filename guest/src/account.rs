@@ -1,8 +1,9 @@
 //! Users and groups, from the image's own tables. The agent is static, so it can't ask NSS.
 
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use mayfly_proto::process::NO_USER;
 use mayfly_proto::types::Profile;
 use rustix::fs::OFlags;
 
@@ -24,6 +25,21 @@ pub struct Account {
     pub home: String,
 }
 
+impl Account {
+    /// Where a path leads from the home, for which `~` also stands. No link is followed.
+    pub fn locate(&self, path: &str) -> PathBuf {
+        let (path, mut place) = (Path::new(path), PathBuf::from(&self.home));
+        for step in path.strip_prefix("~").unwrap_or(path).components() {
+            match step {
+                Component::ParentDir => drop(place.pop()),
+                Component::CurDir => {}
+                step => place.push(step),
+            }
+        }
+        place
+    }
+}
+
 /// Looks up `USER` or `USER:GROUP`, by name or number. As in Docker, a number needs no entry, and
 /// then has group 0.
 pub fn resolve(spec: &str) -> Result<Account> {
@@ -38,13 +54,13 @@ pub fn choose(profile: Profile, asked: &str, image_user: &str) -> Result<Account
     }
 }
 
-struct Tables {
+pub struct Tables {
     passwd: String,
     group: String,
 }
 
 impl Tables {
-    fn read() -> Result<Self> {
+    pub fn read() -> Result<Self> {
         let read = |path| match root::open_plain(path, OFlags::RDONLY) {
             Ok(file) => root::read_table(&file).with_context(|| format!("can't read {path}")),
             Err(_) => Ok(Vec::new()),
@@ -72,6 +88,16 @@ impl Tables {
         })
     }
 
+    /// The number itself, if it has no name.
+    pub fn user_name(&self, uid: u32) -> String {
+        self.users().find(|user| user.uid == uid).map_or_else(|| uid.to_string(), |user| user.name)
+    }
+
+    pub fn group_name(&self, gid: u32) -> String {
+        let listed = self.groups().find(|&(_, number, _)| number == gid);
+        listed.map_or_else(|| gid.to_string(), |(name, ..)| name.into())
+    }
+
     fn resolve(&self, spec: &str) -> Result<Account> {
         let (user, group) = spec.split_once(':').unwrap_or((spec, ""));
         let number = if user.is_empty() { Some(0) } else { id(user) };
@@ -83,7 +109,7 @@ impl Tables {
         };
         let mut account = listed
             .or_else(unlisted)
-            .with_context(|| format!("there is no user {user:.100?} in /etc/passwd"))?;
+            .with_context(|| format!("{NO_USER} {user:.100?} in /etc/passwd"))?;
         if group.is_empty() {
             let joined = self
                 .groups()
@@ -165,6 +191,21 @@ mod tests {
             assert_eq!(show(tables().resolve(spec)), expected);
         }
         assert_eq!(show(empty().resolve("root:root")), "0:0 [] root /root");
+    }
+
+    #[test]
+    fn paths_lead_from_the_home() {
+        let app = tables().resolve("app").unwrap();
+        for (path, place) in [
+            ("", "/srv/app"),
+            ("~", "/srv/app"),
+            ("~/a/", "/srv/app/a"),
+            ("./a/../~b", "/srv/app/~b"),
+            ("../../../etc", "/etc"),
+            ("/tmp//a/.", "/tmp/a"),
+        ] {
+            assert_eq!(app.locate(path).as_os_str(), place);
+        }
     }
 
     #[test]

@@ -32,6 +32,8 @@ use crate::{archive, freezer};
 
 /// A quick command ends first, and its start then costs no message.
 const ANNOUNCE_AFTER: Duration = Duration::from_millis(100);
+/// The same for one whose caller waits for its process id.
+const ANNOUNCE_PID_AFTER: Duration = Duration::from_millis(5);
 /// With room for several chunks, the agent and a launcher that moves files take fewer turns.
 const FILES_PIPE_BYTES: usize = 512 << 10;
 
@@ -102,7 +104,8 @@ impl Run<'_> {
     async fn job(&self, job: Job) -> Result<(Exit, String)> {
         let Process { pid, job: mut job_pipe, mut stdin, mut stdout, mut stderr, mut exit, cgroup } =
             self.children.take()?;
-        let Command { max_output, max_processes, stream_stdin, .. } = self.command;
+        let Command { max_output, max_processes, stream_stdin, open_stdin, findable, .. } =
+            self.command;
         let (input, output, errors) = match job {
             Job::Mark => (None, None, None),
             Job::Unpack => {
@@ -114,7 +117,7 @@ impl Run<'_> {
                 (None, Some((Stream::FilesOut, self.max_files_out)), None)
             }
             Job::Execute => (
-                stream_stdin.then_some(Stream::Stdin),
+                (stream_stdin || open_stdin).then_some(Stream::Stdin),
                 Some((Stream::Stdout, max_output)),
                 Some((Stream::Stderr, max_output)),
             ),
@@ -139,13 +142,19 @@ impl Run<'_> {
         drop(job_pipe);
         let started = freezer::uptime();
         if job == Job::Execute {
-            self.exchange.send_modify(|exchange| exchange.started = Some(started));
+            let pid = if findable { pid.cast_unsigned() } else { 0 };
+            self.exchange
+                .send_modify(|exchange| (exchange.started, exchange.pid) = (Some(started), pid));
         }
 
         let pumps = async {
             let (output, errors) = (self.read(&mut stdout, output), self.read(&mut stderr, errors));
             let input = async {
                 self.feed(stdin, input).await;
+                if open_stdin && job == Job::Execute {
+                    // The process may have closed it, and then senders must not wait for room.
+                    self.exchange.send_modify(|it| it.inputs[Stream::Stdin].ended = true);
+                }
                 if let Some(terminal) = &terminal {
                     terminal.end_input().await;
                 }
@@ -203,7 +212,8 @@ impl Run<'_> {
     /// against it.
     async fn time_runs_out(&self) {
         let mut left = Duration::from_millis(self.command.timeout_ms);
-        let first_wait = left.min(ANNOUNCE_AFTER);
+        let first_wait =
+            left.min(if self.command.findable { ANNOUNCE_PID_AFTER } else { ANNOUNCE_AFTER });
         freezer::sleep(first_wait).await;
         left -= first_wait;
         self.exchange.send_modify(|exchange| exchange.announce_start = true);

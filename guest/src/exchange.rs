@@ -9,6 +9,7 @@ use mayfly_proto::guest::GuestFrame;
 use mayfly_proto::saturate;
 use mayfly_proto::types::{Ack, Chunk, Exit, Nudge, Stream};
 
+use crate::feed::Senders;
 use crate::freezer;
 
 /// Input is acknowledged in steps, to save messages. So is stdin that has run dry.
@@ -24,7 +25,7 @@ pub struct Inbox {
     received: u64,
     consumed: u64,
     acked: u64,
-    ended: bool,
+    pub ended: bool,
 }
 
 impl Inbox {
@@ -36,6 +37,16 @@ impl Inbox {
             self.queue.push_back(data);
         }
         Ok(())
+    }
+
+    /// It is copied, so that a keystroke keeps no large buffer alive.
+    pub fn append(&mut self, data: &[u8]) {
+        self.received += data.len() as u64;
+        self.queue.push_back(Bytes::copy_from_slice(data));
+    }
+
+    pub fn unread(&self) -> u64 {
+        self.received - self.consumed
     }
 
     pub fn is_starved(&self) -> bool {
@@ -64,12 +75,15 @@ impl Inbox {
 #[derive(Default)]
 pub struct Exchange {
     pub inputs: PerStream<Inbox>,
+    pub senders: Senders,
     pub outputs: PerStream<Outbox>,
     pub truncated: bool,
     pub cancelled: bool,
     pub nudges: Vec<Nudge>,
     /// By [`freezer::uptime`].
     pub started: Option<Duration>,
+    /// Zero unless the command is findable.
+    pub pid: u32,
     /// The start is worth a message of its own. Until then it rides with other news.
     pub announce_start: bool,
     pub packing: bool,
@@ -155,6 +169,7 @@ impl Exchange {
         self.told.packing = self.packing;
         if let Some(started) = self.started.filter(|_| !self.told.start) {
             frame.running_us = Some(saturate((freezer::uptime() - started).as_micros()));
+            frame.pid = self.pid;
             self.told.start = true;
         }
         for stream in INPUTS {

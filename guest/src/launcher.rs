@@ -8,16 +8,18 @@ use std::io::{ErrorKind, Read};
 use std::os::fd::FromRawFd;
 use std::os::unix::fs::fchown;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use mayfly_proto::process::NO_FOLDER;
 use mayfly_proto::types::{Builtin, Capture, Command, Profile};
 use prost::Message;
 use rustix::process::{Gid, Uid};
+use rustix::thread::{CapabilitySet, CapabilitySets};
 use rustix::{stdio, thread};
 
 use crate::account::{self, Account};
-use crate::{archive, boot, build, layout, strict, terminal, watcher};
+use crate::{archive, boot, build, files, layout, script, strict, terminal, watcher};
 
 pub const NAME: &str = "mayfly-launcher";
 pub const CANNOT_RUN: i32 = 126;
@@ -124,14 +126,40 @@ fn launch(settings: &[String]) -> Result<i32> {
         }
     };
     // Last, so that the user's other processes can't signal a launcher that is still waiting.
-    thread::set_thread_uid(Uid::from_raw(account.uid))?;
-    let cwd = work.join(&command.cwd);
+    let uid = Uid::from_raw(account.uid);
+    if (job, builtin) == (Job::Execute, Builtin::Files) && !confined {
+        become_with_all_files(uid)?;
+    } else {
+        thread::set_thread_uid(uid)?;
+    }
+    let cwd = cwd_of(&command, &account, work);
     match (job, builtin) {
         (Job::Unpack, _) => archive::unpack(work).map(|()| 0),
         (Job::Pack, _) => archive::pack(&command.outputs, work).map(|()| 0),
         (_, Builtin::Nothing) => Ok(0),
         (_, Builtin::Watch) => watcher::watch(args, &cwd),
-        _ => execute(&command, &account, &cwd),
+        (_, Builtin::Files) => files::serve(args, &account, &cwd),
+        _ => execute(command, &account, &cwd),
+    }
+}
+
+/// E2B's callers count on reaching every file, and on owning what they make. Under the `root`
+/// profile they could ask for root anyway.
+fn become_with_all_files(uid: Uid) -> Result<()> {
+    thread::set_keep_capabilities(true)?;
+    thread::set_thread_uid(uid)?;
+    let kept = CapabilitySet::CHOWN | CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
+    let sets =
+        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+    Ok(thread::set_capabilities(None, sets)?)
+}
+
+fn cwd_of(command: &Command, account: &Account, work: &Path) -> PathBuf {
+    let is_homeless = || command.cwd.is_empty() && !Path::new(&account.home).is_dir();
+    if command.from_home && !is_homeless() {
+        account.locate(&command.cwd)
+    } else {
+        work.join(&command.cwd)
     }
 }
 
@@ -147,8 +175,9 @@ fn approach(account: &Account) -> Result<()> {
 }
 
 /// Returns only if the program can't be started.
-fn execute(command: &Command, Account { name, home, .. }: &Account, cwd: &Path) -> Result<i32> {
-    std::env::set_current_dir(cwd).with_context(|| format!("can't enter {}", cwd.display()))?;
+fn execute(mut command: Command, Account { name, home, .. }: &Account, cwd: &Path) -> Result<i32> {
+    std::env::set_current_dir(cwd).with_context(|| format!("{NO_FOLDER} {}", cwd.display()))?;
+    script::set_aside(&mut command.argv).context("can't keep the script")?;
     let (program, args) = command.argv.split_first().context("the command is empty")?;
     let error = std::process::Command::new(program)
         .args(args)

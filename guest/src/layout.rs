@@ -26,8 +26,9 @@ const ON_DISK: [(&str, &str); 2] =
 /// What all of a VM's commands share.
 pub struct Setting {
     pub profile: Profile,
-    /// These two are the image's.
+    /// These three are the image's.
     pub user: String,
+    pub workdir: String,
     pub env: BTreeMap<String, String>,
     /// What relative paths start from.
     pub work: PathBuf,
@@ -62,7 +63,13 @@ pub fn clear_unless(path: &str, fits: impl Fn(&Metadata) -> bool) -> io::Result<
 impl Setting {
     /// For the rehearsal before the snapshot, which must leave the guest fit for either profile.
     pub fn provisional() -> Self {
-        Self { profile: Profile::Strict, user: "".into(), env: BTreeMap::new(), work: "/".into() }
+        Self {
+            profile: Profile::Strict,
+            user: "".into(),
+            workdir: "".into(),
+            env: BTreeMap::new(),
+            work: "/".into(),
+        }
     }
 
     pub fn arrange(profile: Profile, image: ImageConfig, disk: &Disk) -> Result<Self> {
@@ -88,7 +95,11 @@ impl Setting {
             }
             strict::seal_root(&writable)?;
         }
-        Ok(Self { profile, user: image.user, env: image.env, work })
+        let workdir = match &*image.workdir {
+            "" => String::new(),
+            named => format!("/{}", named.trim_start_matches('/')),
+        };
+        Ok(Self { profile, user: image.user, workdir, env: image.env, work })
     }
 }
 

@@ -56,8 +56,8 @@ impl Meter {
 
     pub fn measure(&self, has_spare: bool) -> Result<Metrics> {
         let (now, memory) = (Totals::read()?, fs::read_to_string("/proc/meminfo")?);
-        let [total, available] =
-            ["MemTotal:", "MemAvailable:"].map(|name| counter(&memory, name).unwrap_or(0) << 10);
+        let [total, available, cached] = ["MemTotal:", "MemAvailable:", "Cached:"]
+            .map(|name| counter(&memory, name).unwrap_or(0) << 10);
         let disk = rustix::fs::statvfs("/")?;
         Ok(Metrics {
             unix_ms: mayfly_proto::unix_ms(),
@@ -65,6 +65,7 @@ impl Meter {
             cpu_busy_ms: now.busy_ms.saturating_sub(self.inherited.busy_ms),
             memory_bytes: total,
             memory_used_bytes: total.saturating_sub(available),
+            memory_cached_bytes: cached,
             disk_bytes: disk.f_blocks * disk.f_frsize,
             disk_used_bytes: disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize,
             processes: cgroup::count_processes().saturating_sub(has_spare.into()).try_into()?,

@@ -9,7 +9,7 @@ use futures_util::stream::{self, BoxStream};
 use mayfly_proto::guest::agent_server::{Agent, AgentServer};
 use mayfly_proto::guest::host_frame::Frame;
 use mayfly_proto::guest::{GuestFrame, HostFrame, Identity, Start};
-use mayfly_proto::types::{Alert, Empty, Metrics, TunnelFrame};
+use mayfly_proto::types::{Alert, Empty, Feed, Metrics, TunnelFrame};
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 use tonic::{Request, Response, Status, Streaming};
@@ -25,7 +25,7 @@ use crate::root::Root;
 use crate::tripwires::{self, Tripwires};
 use crate::trust::Trust;
 use crate::tunnel::Tunnels;
-use crate::{cgroup, channel, freezer, heap, identity};
+use crate::{cgroup, channel, feed, freezer, heap, identity};
 
 type Shared = watch::Sender<Exchange>;
 
@@ -103,6 +103,13 @@ impl Agent for Service {
 
     async fn measure(&self, _: Request<Empty>) -> Result<Response<Metrics>, Status> {
         answer(self.0.meter.lock().measure(self.0.children.has_spare()))
+    }
+
+    async fn feed(&self, request: Request<Feed>) -> Result<Response<Empty>, Status> {
+        let exchange = self.0.commands.lock().get(&request.get_ref().command_id).cloned();
+        let exchange =
+            exchange.ok_or_else(|| Status::failed_precondition("the process has ended"))?;
+        feed::feed(&exchange, request.get_ref()).await.map(|()| Response::new(Empty {}))
     }
 
     async fn tunnel(
@@ -217,6 +224,12 @@ impl Machine {
             }
             for (name, value) in children.setting.get().into_iter().flat_map(|it| &it.env) {
                 command.env.entry(name.clone()).or_insert_with(|| value.clone());
+            }
+            if let Some(setting) = children.setting.get()
+                && command.from_home
+                && command.cwd.is_empty()
+            {
+                command.cwd.clone_from(&setting.workdir);
             }
             Run { command, max_files_out, last, exchange: &shared, children, tripwires }
                 .finish()

@@ -31,26 +31,39 @@ pub fn watch(args: &[String], cwd: &Path) -> Result<i32> {
         _ => bail!("watching takes PATH [--recursive]"),
     };
     let top = cwd.join(path).components().collect();
-    let mut watcher = Watcher::new(top, recursive, BufWriter::new(io::stdout().lock()))?;
-    while watcher.report()? {}
+    let (mut watcher, mut out) =
+        (Watcher::new(top, recursive)?, BufWriter::new(io::stdout().lock()));
+    writeln!(out, r#"{{"event": "ready"}}"#)?;
+    out.flush()?;
+    while !watcher.is_over() {
+        for (event, path) in watcher.next_changes()? {
+            let path = serde_json::to_string(&path.to_string_lossy())?;
+            writeln!(out, r#"{{"event": "{event}", "path": {path}}}"#)?;
+        }
+        out.flush()?;
+    }
     Ok(0)
 }
 
-struct Watcher<W> {
-    inotify: OwnedFd,
+pub struct Watcher {
+    pub inotify: OwnedFd,
     top: PathBuf,
     recursive: bool,
     paths: HashMap<i32, PathBuf>,
-    out: W,
+    changes: Vec<(&'static str, PathBuf)>,
 }
 
-impl<W: Write> Watcher<W> {
-    fn new(top: PathBuf, recursive: bool, out: W) -> Result<Self> {
+impl Watcher {
+    pub fn new(top: PathBuf, recursive: bool) -> Result<Self> {
         let inotify = inotify::init(CreateFlags::CLOEXEC).context("can't watch files")?;
-        let mut watcher = Self { inotify, top: top.clone(), recursive, paths: HashMap::new(), out };
+        let mut watcher = Self {
+            inotify,
+            top: top.clone(),
+            recursive,
+            paths: HashMap::new(),
+            changes: Vec::new(),
+        };
         watcher.add(top, false)?;
-        writeln!(watcher.out, r#"{{"event": "ready"}}"#)?;
-        watcher.out.flush()?;
         Ok(watcher)
     }
 
@@ -72,7 +85,7 @@ impl<W: Write> Watcher<W> {
             let entries = self.recursive.then(|| fs::read_dir(path).ok()).flatten();
             for entry in entries.into_iter().flatten().flatten() {
                 if is_new {
-                    self.print("create", &entry.path())?;
+                    self.changes.push(("create", entry.path()));
                 }
                 if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                     waiting.push(entry.path());
@@ -82,8 +95,12 @@ impl<W: Write> Watcher<W> {
         Ok(())
     }
 
-    /// Waits for changes and prints them. Says whether more can come.
-    fn report(&mut self) -> Result<bool> {
+    pub fn is_over(&self) -> bool {
+        self.paths.is_empty()
+    }
+
+    /// Waits for the kernel's next events.
+    pub fn next_changes(&mut self) -> Result<Vec<(&'static str, PathBuf)>> {
         let (inotify, mut buffer) = (self.inotify.try_clone()?, [MaybeUninit::uninit(); 16 << 10]);
         let mut reader = inotify::Reader::new(inotify, &mut buffer);
         loop {
@@ -91,8 +108,7 @@ impl<W: Write> Watcher<W> {
             let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
             self.handle(event.wd(), event.events(), name)?;
             if reader.is_buffer_empty() {
-                self.out.flush()?;
-                return Ok(!self.paths.is_empty());
+                return Ok(std::mem::take(&mut self.changes));
             }
         }
     }
@@ -110,7 +126,7 @@ impl<W: Write> Watcher<W> {
             _ if event == "overflow" => self.top.clone(),
             _ => return Ok(()),
         };
-        self.print(event, &path)?;
+        self.changes.push((event, path.clone()));
         let is_watched = path == self.top || self.recursive && flags.contains(ReadFlags::ISDIR);
         match event {
             "create" | "overflow" if is_watched => self.add(path, event == "create")?,
@@ -123,11 +139,6 @@ impl<W: Write> Watcher<W> {
         }
         Ok(())
     }
-
-    fn print(&mut self, event: &str, path: &Path) -> Result<()> {
-        let path = serde_json::to_string(&path.to_string_lossy())?;
-        Ok(writeln!(self.out, r#"{{"event": "{event}", "path": {path}}}"#)?)
-    }
 }
 
 #[cfg(test)]
@@ -139,17 +150,14 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let at = |name: &str| folder.path().join("top").join(name);
         fs::create_dir(at("")).unwrap();
-        let mut watcher = Watcher::new(folder.path().join("top"), true, Vec::new()).unwrap();
-        assert_eq!(std::mem::take(&mut watcher.out), b"{\"event\": \"ready\"}\n");
+        let mut watcher = Watcher::new(folder.path().join("top"), true).unwrap();
         let mut heard = |more: bool| {
-            assert_eq!(watcher.report().unwrap(), more);
-            let text = String::from_utf8(std::mem::take(&mut watcher.out)).unwrap();
-            let show = |line| {
-                let line: HashMap<String, String> = serde_json::from_str(line).unwrap();
-                let path = Path::new(&line["path"]).strip_prefix(at("")).unwrap();
-                format!("{} {}", line["event"], path.display())
+            let changes = watcher.next_changes().unwrap();
+            assert_eq!(watcher.is_over(), !more);
+            let show = |(event, path): (_, PathBuf)| {
+                format!("{event} {}", path.strip_prefix(at("")).unwrap().display())
             };
-            Vec::from_iter(text.lines().map(show))
+            Vec::from_iter(changes.into_iter().map(show))
         };
 
         fs::create_dir_all(at("a/b")).unwrap();

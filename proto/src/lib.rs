@@ -16,6 +16,7 @@ pub mod membership;
 #[cfg(feature = "host")]
 pub mod net;
 mod outcome;
+pub mod process;
 #[cfg(feature = "host")]
 mod resources;
 #[cfg(feature = "host")]

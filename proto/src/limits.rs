@@ -62,7 +62,7 @@ pub const MAX_ATTEMPTS: u32 = 3;
 /// Arguments, environment and paths together.
 pub const MAX_COMMAND_BYTES: usize = 2 << 20;
 pub const MAX_OUTPUT_PATHS: usize = 1024;
-pub const MAX_RUNNING_COMMANDS: usize = 256;
+pub const MAX_RUNNING_COMMANDS: usize = 1024;
 pub const MAX_NAME_BYTES: usize = 128;
 pub const MAX_REASON_BYTES: usize = 1024;
 /// In a policy or a grant, once presets are spelled out.
@@ -152,8 +152,15 @@ impl Command {
         !self.outputs.is_empty() || self.capture() != Capture::None
     }
 
-    /// Fills in the defaults and checks the limits.
-    pub fn resolved(mut self) -> Result<Self, Invalid> {
+    /// Fills in the defaults and checks the limits, for a task.
+    pub fn resolved(self) -> Result<Self, Invalid> {
+        require(!self.is_for_a_process(), || {
+            "`from_home`, `findable`, `open_stdin` and BUILTIN_FILES are only for a sandbox".into()
+        })?;
+        self.resolved_in_sandbox()
+    }
+
+    pub fn resolved_in_sandbox(mut self) -> Result<Self, Invalid> {
         require(self.argv.first().is_some_and(|program| !program.is_empty()), || {
             "the command is empty".into()
         })?;
@@ -186,6 +193,12 @@ impl Command {
         )?;
         require(self.capture() == Capture::None || self.outputs.is_empty(), || {
             "a command that captures a layer has no outputs".into()
+        })?;
+        require(!(self.open_stdin && self.stream_stdin), || {
+            "a command has `open_stdin` or `stream_stdin`, and not both".into()
+        })?;
+        require(self.tag.is_empty() || self.findable && self.tag.len() <= MAX_NAME_BYTES, || {
+            format!("a tag has at most {MAX_NAME_BYTES} bytes, and is for a `findable` command")
         })?;
         self.terminal.iter().try_for_each(TerminalSize::check)?;
         self.timeout_ms = TIMEOUT_MS.resolve(self.timeout_ms)?;

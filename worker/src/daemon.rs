@@ -232,6 +232,7 @@ fn describe(
         templates: factory.images.templates.keys().cloned().collect(),
         labels: config.labels.clone(),
         has_egress: true,
+        finds_processes: true,
         machine: factory.machine(),
         host_kernel: host::kernel(),
         upgradable: installer

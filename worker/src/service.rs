@@ -6,7 +6,8 @@ use futures_util::stream::BoxStream;
 use mayfly_proto::fleet::attach_frame::Frame;
 use mayfly_proto::fleet::worker_server::Worker;
 use mayfly_proto::fleet::{
-    AttachFrame, AttachOpen, Attempt, EvidenceOf, NudgeOf, Police, SaveRequest, TunnelOf,
+    AttachFrame, AttachOpen, Attempt, EvidenceOf, FeedOf, NudgeOf, Police, ProcessQuery, Processes,
+    SaveRequest, TunnelOf,
 };
 use mayfly_proto::flow::{INPUTS, OUTPUTS, PerStream, QUEUED_CHUNKS};
 use mayfly_proto::limits::MAX_BLOB_PIECE;
@@ -86,6 +87,25 @@ impl Worker for Service {
         }))
     }
 
+    async fn find_processes(
+        &self,
+        request: Request<ProcessQuery>,
+    ) -> Result<Response<Processes>, Status> {
+        self.member.require_scheduler(&request)?;
+        let sandbox = self.find_commands(request.get_ref().attempt.clone()).await?;
+        Ok(Response::new(Processes { processes: sandbox.find_processes(request.get_ref()) }))
+    }
+
+    async fn feed(&self, request: Request<FeedOf>) -> Result<Response<Empty>, Status> {
+        self.member.require_scheduler(&request)?;
+        let FeedOf { attempt, feed } = request.into_inner();
+        let feed = feed.unwrap_or_default();
+        let command_id = feed.command_id.clone();
+        let (sandbox, spool) =
+            self.open(AttachOpen { attempt, command_id, ..AttachOpen::default() }).await?;
+        sandbox.feed(&spool, feed).await.map(|()| Response::new(Empty {}))
+    }
+
     async fn measure(&self, request: Request<Attempt>) -> Result<Response<Metrics>, Status> {
         self.member.require_scheduler(&request)?;
         self.find(Some(request.into_inner())).await?.measure().await.map(Response::new)
@@ -141,7 +161,7 @@ impl Worker for Service {
         let Some(AttachFrame { frame: Some(Frame::Open(open)) }) = frames.message().await? else {
             return Err(Status::invalid_argument("the first frame must be `open`"));
         };
-        let from = open.from.unwrap_or_default().into();
+        let (from, wants_pid) = (open.from.unwrap_or_default().into(), open.wants_pid);
         let (sandbox, spool) = self.open(open).await?;
         let breaks = spool.progress.borrow().breaks;
         let (events, stream) = mpsc::channel(QUEUED_CHUNKS);
@@ -152,7 +172,7 @@ impl Worker for Service {
             let relayed = async {
                 tokio::try_join!(
                     listen(frames, &sandbox, &spool),
-                    tell(&node, &sandbox, &spool, from, &events)
+                    tell(&node, &sandbox, &spool, from, wants_pid, &events)
                 )
             };
             tokio::select! {
@@ -165,7 +185,7 @@ impl Worker for Service {
                 }
                 () = events.closed() => {}
             }
-            spool.attached.send_modify(|count| *count -= 1);
+            sandbox.detach(&spool);
         });
         Ok(Response::new(ReceiverStream::new(stream)))
     }
@@ -191,7 +211,7 @@ async fn listen(
         match frame {
             Some(Frame::Input(chunk)) => spool.feed(chunk).await?,
             Some(Frame::Release(_)) => {
-                sandbox.release(spool);
+                sandbox.take_output(spool);
                 break;
             }
             _ => return Err(Status::invalid_argument("only the first frame may be `open`")),
@@ -205,6 +225,7 @@ async fn tell(
     sandbox: &Sandbox,
     spool: &Spool,
     mut told: PerStream<u64>,
+    mut wants_pid: bool,
     events: &Events,
 ) -> Result<(), Status> {
     let send = async |event| {
@@ -215,6 +236,10 @@ async fn tell(
         let progress = watcher.borrow_and_update().clone();
         if progress.released {
             return Err(Status::data_loss("the output has been delivered or has expired"));
+        }
+        if wants_pid && progress.pid != 0 {
+            wants_pid = false;
+            send(Kind::Started(progress.pid)).await?;
         }
         let before = told;
         for stream in INPUTS.into_iter().filter(|&stream| before[stream] < progress.offsets[stream])
@@ -232,6 +257,7 @@ async fn tell(
             for chunk in chunks {
                 told[stream] = chunk.next_offset();
                 send(Kind::Output(chunk)).await?;
+                spool.note_delivery(stream, told[stream]);
             }
         }
         if told != before {

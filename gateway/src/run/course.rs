@@ -1,6 +1,7 @@
 //! Follows the command through the scheduler's stages, and decides what a broken link means.
 
 use mayfly_proto::flow::PerStream;
+use mayfly_proto::process::BEING_PAUSED;
 use mayfly_proto::types::RunResult;
 use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::format::{Decide, Finished};
@@ -42,7 +43,9 @@ impl Conversation {
             }
             Stage::Finished(finished, target) => return self.after_finish(finished, target),
             Stage::Paused if self.new_command.is_some() => {
-                return Err(is_paused(&self.command.sandbox_id));
+                if !self.gateway.wake(&self.caller, &self.command.sandbox_id).await? {
+                    return Err(is_paused(&self.command.sandbox_id));
+                }
             }
             Stage::Waiting | Stage::Moving | Stage::Paused | Stage::Placed(_) => {
                 self.unreachable_since = None;
@@ -115,6 +118,8 @@ impl Conversation {
     fn tolerate(&mut self, status: Status, target: &Target) -> Result<(), Status> {
         match status.code() {
             Code::DataLoss if !self.is_task() => return Err(status),
+            Code::FailedPrecondition
+                if self.wakes_on_use && status.message().ends_with(BEING_PAUSED) => {}
             Code::NotFound
             | Code::InvalidArgument
             | Code::FailedPrecondition

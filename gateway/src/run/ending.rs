@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use mayfly_proto::fleet::{AttachFrame, attach_frame};
 use mayfly_proto::flow::OUTPUTS;
 use mayfly_proto::public::run_frame::Frame;
@@ -77,7 +78,7 @@ impl Conversation {
     async fn conclude(mut self, result: RunResult, mut link: Link) -> Result<(), Status> {
         tell(&self.events, Kind::Result(result)).await?;
         let release = async {
-            while let Some(frame) = self.uplink.frames.message().await? {
+            while let Some(frame) = self.uplink.frames.try_next().await? {
                 if let Some(Frame::Release(release)) = frame.frame {
                     drop(
                         link.to_worker

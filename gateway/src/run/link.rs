@@ -3,26 +3,27 @@
 use std::convert::Infallible;
 use std::future::pending;
 
+use futures_util::TryStreamExt;
 use mayfly_proto::fleet::{AttachFrame, AttachOpen, attach_frame};
 use mayfly_proto::flow::QUEUED_CHUNKS;
 use mayfly_proto::public::RunFrame;
 use mayfly_proto::public::run_frame::Frame;
 use mayfly_proto::types::event::Event as Kind;
-use mayfly_proto::types::{Chunk, Event, RunResult};
+use mayfly_proto::types::{Chunk, Event, RunResult, WorkerInfo};
 use mayfly_scheduler::state::Host;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use super::{Conversation, EXEC_PATIENCE, tell};
+use super::{Conversation, EXEC_PATIENCE, Frames, tell};
 use crate::calls::is_too_old;
 use crate::singles::Stage;
 use crate::workers::Target;
 
 /// Input on its way from the caller.
 pub struct Uplink {
-    pub frames: Streaming<RunFrame>,
+    pub frames: Frames,
     /// Only the caller can send data again, so after a break it must reconnect.
     pub data_sent: bool,
     /// Chunks with no data, which are simply repeated.
@@ -44,10 +45,15 @@ pub enum Relayed {
 
 impl Conversation {
     async fn dial(&mut self, target: &Target) -> Result<Link, Status> {
-        if self.new_command.as_ref().is_some_and(|new| Host::for_command(new) != Host::Any) {
+        if let Some(new) = &self.new_command
+            && (Host::for_command(new) != Host::Any || new.is_for_a_process())
+        {
             let state = self.gateway.scheduler.state();
             let info = state.worker_named(&target.worker).and_then(|worker| worker.info.as_ref());
-            if info.is_some_and(|info| !Host::Current.admits(info)) {
+            let lacks_it = |info: &WorkerInfo| {
+                !Host::Current.admits(info) || new.is_for_a_process() && !info.finds_processes
+            };
+            if info.is_some_and(lacks_it) {
                 return Err(is_too_old(&self.command.sandbox_id));
             }
         }
@@ -58,6 +64,7 @@ impl Conversation {
             command: self.new_command.clone(),
             from: Some(self.delivered.into()),
             key: self.caller.key.clone(),
+            wants_pid: self.wants_pid,
         };
         let closings = self.uplink.closings.iter().cloned().map(attach_frame::Frame::Input);
         for frame in [attach_frame::Frame::Open(open)].into_iter().chain(closings) {
@@ -99,6 +106,7 @@ impl Conversation {
                         if let Kind::Output(chunk) = &event {
                             self.delivered[chunk.stream()] = chunk.next_offset();
                         }
+                        self.wants_pid &= !matches!(event, Kind::Started(_));
                         tell(&self.events, event).await?;
                     }
                     Ok(None) => {
@@ -118,7 +126,7 @@ impl Conversation {
 }
 
 impl Uplink {
-    pub fn new(frames: Streaming<RunFrame>) -> Self {
+    pub fn new(frames: Frames) -> Self {
         Self { frames, data_sent: false, closings: Vec::new() }
     }
 
@@ -129,7 +137,7 @@ impl Uplink {
         still_allowed: impl Fn() -> Result<(), Status>,
     ) -> Result<Infallible, Status> {
         while let Ok(room) = to_worker.reserve().await
-            && let Some(RunFrame { frame }) = self.frames.message().await?
+            && let Some(RunFrame { frame }) = self.frames.try_next().await?
         {
             let Some(Frame::Input(chunk)) = frame else {
                 return Err(Status::invalid_argument(

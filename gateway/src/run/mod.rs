@@ -14,6 +14,8 @@ mod link;
 
 use std::time::Duration;
 
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use mayfly_proto::flow::{PerStream, QUEUED_CHUNKS};
 use mayfly_proto::id::CommandId;
 use mayfly_proto::public::open::Target as Opening;
@@ -26,17 +28,19 @@ use mayfly_scheduler::{Found, Watch};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Status, Streaming};
+use tonic::Status;
 
 use self::link::{Link, Uplink};
 use crate::Gateway;
 use crate::auth::Caller;
+use crate::settings::variables;
 
 /// How long a new command waits for a worker that does not answer, which may be restarting.
 pub const EXEC_PATIENCE: Duration = Duration::from_secs(5);
 pub const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 
 type Events = mpsc::Sender<Result<Event, Status>>;
+type Frames = BoxStream<'static, Result<RunFrame, Status>>;
 
 struct Conversation {
     gateway: Gateway,
@@ -44,6 +48,9 @@ struct Conversation {
     command: CommandRef,
     /// Until the worker has it.
     new_command: Option<Command>,
+    /// Until the caller has it.
+    wants_pid: bool,
+    wakes_on_use: bool,
     watch: Watch,
     uplink: Uplink,
     events: Events,
@@ -58,12 +65,12 @@ struct Conversation {
 pub fn start(
     gateway: Gateway,
     caller: Caller,
-    frames: Streaming<RunFrame>,
+    frames: impl Stream<Item = Result<RunFrame, Status>> + Send + 'static,
 ) -> ReceiverStream<Result<Event, Status>> {
     let (events, stream) = mpsc::channel(QUEUED_CHUNKS);
     tokio::spawn(async move {
         let talk = async {
-            Conversation::open(gateway, caller, frames, events.clone()).await?.hold().await
+            Conversation::open(gateway, caller, frames.boxed(), events.clone()).await?.hold().await
         };
         tokio::select! {
             talked = talk => if let Err(status) = talked {
@@ -86,13 +93,13 @@ impl Conversation {
     async fn open(
         gateway: Gateway,
         caller: Caller,
-        mut frames: Streaming<RunFrame>,
+        mut frames: Frames,
         events: Events,
     ) -> Result<Self, Status> {
-        let Some(RunFrame { frame: Some(Frame::Open(open)) }) = frames.message().await? else {
+        let Some(RunFrame { frame: Some(Frame::Open(open)) }) = frames.try_next().await? else {
             return Err(Status::invalid_argument("the first frame must be `open`"));
         };
-        let (command, new_command, is_new) = match open
+        let (command, mut new_command, is_new) = match open
             .target
             .ok_or(Status::invalid_argument("`open` names nothing"))?
         {
@@ -100,9 +107,11 @@ impl Conversation {
                 let sandbox_id = gateway.submit_task(&caller, task, None).await?;
                 (CommandRef { sandbox_id, command_id: CommandId::main().to_string() }, None, true)
             }
-            Opening::Exec(NewCommand { id, command }) => {
-                (id.unwrap_or_default(), Some(command.unwrap_or_default().resolved()?), false)
-            }
+            Opening::Exec(NewCommand { id, command }) => (
+                id.unwrap_or_default(),
+                Some(command.unwrap_or_default().resolved_in_sandbox()?),
+                false,
+            ),
             Opening::Attach(command) => (command, None, false),
         };
         if command.command_id.parse::<CommandId>()? == CommandId::main() && new_command.is_some() {
@@ -113,16 +122,20 @@ impl Conversation {
             gateway.still_allowed(&caller)?;
         }
         let watch = gateway.scheduler.watch(&command.sandbox_id);
-        let streams_input = |single: &Single| {
+        let mut wakes_on_use = false;
+        let settle_in = |_: &_, single: &Single| {
+            if let Some(new) = &mut new_command {
+                wakes_on_use = single.settings.iter().any(|settings| settings.wakes_on_use);
+                for (name, value) in variables(&command.sandbox_id, single) {
+                    new.env.entry(name).or_insert(value);
+                }
+            }
             single
                 .command
                 .as_ref()
                 .is_some_and(|command| command.stream_stdin || command.stream_files)
         };
-        let found = gateway
-            .scheduler
-            .find(&caller.tenant, &command.sandbox_id, |_, single| streams_input(single))
-            .await?;
+        let found = gateway.scheduler.find(&caller.tenant, &command.sandbox_id, settle_in).await?;
         if new_command.is_none() {
             tell(&events, Kind::Accepted(command.clone())).await?;
         }
@@ -130,6 +143,8 @@ impl Conversation {
             gateway,
             caller,
             command,
+            wants_pid: new_command.as_ref().is_some_and(|new| new.findable),
+            wakes_on_use,
             new_command,
             watch,
             uplink: Uplink::new(frames),

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use mayfly_proto::audit;
 use mayfly_proto::id::CommandId;
 use mayfly_proto::limits::{MAX_BLOB_BYTES, MAX_RUNNING_COMMANDS, MIB};
+use mayfly_proto::process::BEING_PAUSED;
 use mayfly_proto::types::sighting::Kind;
 use mayfly_proto::types::{Command, CommandInfo, Exit, Sighting};
 use tonic::Status;
 
 use super::journal::{CommandRecord, Record};
+use super::processes::Process;
 use super::relay::Job;
 use super::spool::{Progress, Spool};
 use super::{Sandbox, now_us};
@@ -26,6 +28,8 @@ pub struct Commands {
     /// The oldest first.
     ended: VecDeque<Arc<Spool>>,
     stored_bytes: u64,
+    /// The VM's agent is of a release that serves no processes.
+    lacks_processes: bool,
 }
 
 fn unrecorded(error: std::io::Error) -> Status {
@@ -42,6 +46,7 @@ impl Sandbox {
     pub(super) fn take_up(&self, mut record: Record) {
         self.gate.keep_authority(&record.authority_key);
         record.lookups.iter().for_each(|lookup| self.gate.learn(lookup));
+        self.commands.lock().lacks_processes = !record.jail.is_empty() && !record.finds_processes;
         let mut commands = Vec::from_iter(std::mem::take(&mut record.commands));
         commands.sort_by_key(|(_, command)| command.accepted_unix_us);
         for (id, command) in
@@ -70,9 +75,11 @@ impl Sandbox {
         let command = command.filter(|_| exit.is_none());
         let [cancelled, cut] = [&marks.cancelled, &marks.cut]
             .map(|ids| ids.iter().any(|marked| marked == id.as_str()));
-        let progress = Progress { exit, start_us, released, cut, ..Progress::default() };
-        let (spool, inputs) =
+        let pid = marks.pids.get(id.as_str()).copied().unwrap_or_default();
+        let progress = Progress { exit, start_us, released, cut, pid, ..Progress::default() };
+        let (mut spool, inputs) =
             Spool::new(&self.journal.folder, id.clone(), argv, accepted_unix_us, progress);
+        spool.process = command.as_ref().and_then(Process::of);
         if !marks.jail.is_empty() {
             spool.recount();
         }
@@ -118,10 +125,13 @@ impl Sandbox {
         {
             self.require_new_agent()?;
         }
-        if self.state.borrow().is_pausing {
+        if command.is_for_a_process() && commands.lacks_processes {
             return Err(Status::failed_precondition(format!(
-                "{name} is being paused; resume it first"
+                "{name} was booted by a release that can't serve E2B's API; make a new sandbox"
             )));
+        }
+        if self.state.borrow().is_pausing {
+            return Err(Status::failed_precondition(format!("{name} {BEING_PAUSED}")));
         }
         if commands.by_id.len() - commands.ended.len() >= MAX_RUNNING_COMMANDS {
             let refusal = format!("a sandbox runs at most {MAX_RUNNING_COMMANDS} commands at once");
@@ -186,6 +196,7 @@ impl Sandbox {
     pub(super) fn retire(&self, spool: Arc<Spool>, exit: Exit) {
         let mut commands = self.commands.lock();
         spool.progress.send_modify(|progress| progress.exit = Some(exit));
+        spool.process.iter().for_each(|process| process.forget_details());
         commands.ended.push_back(spool);
         if commands.ended.len() > ENDED_KEPT
             && let Some(oldest) = commands.ended.pop_front()

@@ -73,6 +73,12 @@ pub struct Record {
     /// A revocation's deadline is ending it.
     #[prost(bool, tag = "22")]
     pub revoked: bool,
+    /// False if the VM was first booted by a release whose agent would ignore `Command.findable`.
+    #[prost(bool, tag = "23")]
+    pub finds_processes: bool,
+    /// By command, for those that are findable.
+    #[prost(btree_map = "string, uint32", tag = "24")]
+    pub pids: BTreeMap<String, u32>,
 }
 
 #[derive(Clone, Message, PartialEq)]
@@ -112,6 +118,7 @@ impl Journal {
         }
         let mut record = Self::recover(&self.folder)?;
         record.commands.retain(|id, _| is_known(id));
+        record.pids.retain(|id, _| is_known(id));
         for ids in [&mut record.cancelled, &mut record.cut] {
             ids.retain(|id| is_known(id));
         }

@@ -12,6 +12,7 @@ mod commands;
 pub mod journal;
 pub mod life;
 mod obtain;
+mod processes;
 mod quarantine;
 mod relay;
 mod remote;
@@ -20,6 +21,7 @@ mod saving;
 pub mod spool;
 pub mod tenure;
 mod transcript;
+mod turns;
 mod vigil;
 
 use std::sync::Arc;

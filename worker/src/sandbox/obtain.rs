@@ -52,6 +52,7 @@ impl Sandbox {
         };
         let (Vm { jail, agent, wire }, mut record) = obtained.await.map_err(fault)?;
         record.jail = jail.name().into();
+        record.finds_processes |= self.saved.is_none() || self.reboots;
         self.journal.append(&record).map_err(fault)?;
         self.state.send_modify(|state| (state.has_vm, state.warm) = (true, record.warm));
         self.take_up(record);

@@ -98,9 +98,12 @@ pub async fn run(sandbox: &Sandbox, agent: &Agent, job: &Job) -> Result<(Exit, R
             }
             never = &mut attendance, if awaits_input => match never {},
             frame = line.from_guest.message() => match frame {
-                Ok(Some(frame)) => if let Some(exit) = transcript.hear(frame, |bytes| sandbox.find_room(spool, bytes, max_output))? {
-                    return Ok((exit, Release(line)));
-                },
+                Ok(Some(frame)) => {
+                    sandbox.note_pid(spool, frame.pid);
+                    if let Some(exit) = transcript.hear(frame, |bytes| sandbox.find_room(spool, bytes, max_output))? {
+                        return Ok((exit, Release(line)));
+                    }
+                }
                 Ok(None) => return Err(hung_up("it closed the stream").await),
                 Err(status) => return Err(hung_up(status.message()).await),
             },

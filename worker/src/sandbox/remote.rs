@@ -1,11 +1,11 @@
-//! What callers ask of a sandbox's agent apart from commands: its metrics, and its ports.
+//! What callers ask of a sandbox's agent apart from commands: its metrics, its ports, and stdin.
 
 use std::time::Duration;
 
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
 use mayfly_proto::flow::MAX_CHUNK;
-use mayfly_proto::types::{Empty, Metrics, TunnelFrame};
+use mayfly_proto::types::{Empty, Feed, Metrics, TunnelFrame};
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
@@ -38,6 +38,16 @@ impl Sandbox {
             unix_ms: mayfly_proto::unix_ms(),
             ..answer(client.measure(Empty {})).await?.into_inner()
         })
+    }
+
+    /// It has no time limit: the process reads when it likes.
+    pub(super) async fn pass_on(&self, feed: Feed) -> Result<(), Status> {
+        let Remote { mut client, hung_up } = self.remote().await?;
+        tokio::select! {
+            biased;
+            () = hung_up.cancelled() => Err(Status::unavailable("the sandbox is being saved")),
+            answer = client.feed(feed) => answer.map(drop).map_err(vetted),
+        }
     }
 
     pub async fn tunnel(

@@ -202,11 +202,21 @@ impl Sandbox {
     /// A tar archive: what the journal says of the commands, and then their output.
     fn pack_commands(&self) -> Result<impl FnOnce(&mut dyn Write) -> Result<()> + use<>> {
         let commands = self.commands.lock();
-        let Record { commands: mut known, cancelled, cut, authority_key, .. } =
-            self.journal.read()?;
+        let Record {
+            commands: mut known,
+            cancelled,
+            cut,
+            authority_key,
+            finds_processes,
+            mut pids,
+            ..
+        } = self.journal.read()?;
         known.retain(|id, _| id.parse().is_ok_and(|id| commands.by_id.contains_key(&id)));
+        pids.retain(|id, _| known.contains_key(id));
         let record = Record {
             commands: known,
+            finds_processes,
+            pids,
             cancelled,
             cut,
             authority_key,
@@ -255,9 +265,26 @@ impl Sandbox {
                 );
                 std::io::copy(&mut entry, &mut File::create(folder.join(name))?)?;
             }
-            let Record { commands, cancelled, cut, lookups, authority_key, .. } =
-                Record::decode(record.as_slice())?;
-            Ok(Record { commands, cancelled, cut, lookups, authority_key, ..Record::default() })
+            let Record {
+                commands,
+                cancelled,
+                cut,
+                lookups,
+                authority_key,
+                finds_processes,
+                pids,
+                ..
+            } = Record::decode(record.as_slice())?;
+            Ok(Record {
+                commands,
+                cancelled,
+                cut,
+                lookups,
+                authority_key,
+                finds_processes,
+                pids,
+                ..Record::default()
+            })
         })
         .await
     }

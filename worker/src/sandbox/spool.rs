@@ -18,11 +18,15 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
+use super::processes::Process;
+
 #[derive(Clone, Default)]
 pub struct Progress {
     /// Bytes stored of each output, and bytes that the command has taken of each input.
     pub offsets: PerStream<u64>,
     pub start_us: u64,
+    /// Zero until a findable command has started.
+    pub pid: u32,
     pub exit: Option<Exit>,
     /// The caller has it all, and the output has been deleted.
     pub released: bool,
@@ -39,6 +43,8 @@ pub struct Spool {
     pub argv: Vec<String>,
     pub accepted_unix_us: u64,
     folder: PathBuf,
+    /// For a command that is findable.
+    pub process: Option<Box<Process>>,
     pub progress: watch::Sender<Progress>,
     pub cancel: CancellationToken,
     /// How many callers are attached.
@@ -82,6 +88,7 @@ impl Spool {
                 argv,
                 accepted_unix_us,
                 folder: folder.into(),
+                process: None,
                 progress,
                 cancel,
                 attached,
@@ -93,7 +100,7 @@ impl Spool {
     }
 
     pub fn info(&self) -> CommandInfo {
-        let Progress { offsets, exit, released, .. } = self.progress.borrow().clone();
+        let Progress { offsets, exit, released, pid, .. } = self.progress.borrow().clone();
         CommandInfo {
             id: self.id.to_string(),
             argv: self.argv.clone(),
@@ -101,6 +108,8 @@ impl Spool {
             exit,
             stored: Some(offsets.into()),
             released,
+            pid,
+            tag: self.process.as_ref().map(|process| process.tag.clone()).unwrap_or_default(),
         }
     }
 
@@ -114,8 +123,17 @@ impl Spool {
             for stream in OUTPUTS {
                 progress.offsets[stream] =
                     fs::metadata(self.path(stream)).map_or(0, |meta| meta.len());
+                // Any of it may have been sent, and must not be sent twice.
+                self.note_delivery(stream, progress.offsets[stream]);
             }
         });
+    }
+
+    pub fn note_delivery(&self, stream: Stream, offset: u64) {
+        if let Some(process) = &self.process {
+            let delivered = &mut process.delivered.lock()[stream];
+            *delivered = offset.max(*delivered);
+        }
     }
 
     pub fn path(&self, stream: Stream) -> PathBuf {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use mayfly_proto::flow::{INPUTS, OUTPUTS, PerStream, WINDOW};
 use mayfly_proto::guest::GuestFrame;
+use mayfly_proto::process::CANCELLED;
 use mayfly_proto::types::{Ack, Chunk, Command, Exit, Outcome, Stream};
 use tokio::time::Instant;
 
@@ -194,7 +195,7 @@ impl<'a> Transcript<'a> {
             | (Outcome::Signaled, None, Some(1..=64))
             | (Outcome::Timeout | Outcome::Oom | Outcome::Crashed, None, None) => {}
             (Outcome::Cancelled, None, None) if self.cancelled.is_some() => {
-                exit.reason = "cancelled by the caller".into();
+                exit.reason = CANCELLED.into();
             }
             _ => return Err(broke_protocol("it reported an end that it can't have had")),
         }

@@ -1,0 +1,159 @@
+//! POST /files: one file as the body, or any number as a form.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use axum::body::Body;
+use axum::extract::multipart::MultipartError;
+use axum::extract::{FromRequest, Multipart, Request, State};
+use axum::http::HeaderMap;
+use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use mayfly_proto::guest::FileMetadata;
+use mayfly_proto::id::CommandId;
+use mayfly_proto::limits::require;
+use mayfly_proto::types::Command;
+use prost::Message;
+use serde_json::{Value, json};
+use tonic::Status;
+
+use super::body::{Pieces, Source};
+use super::filesystem::{Entry, named};
+use super::operation::Operation;
+use super::plain_error;
+use super::signature::admit;
+use super::visit::Visit;
+use crate::Gateway;
+use crate::e2b::error::{Error, Json};
+
+const METADATA_PREFIX: &str = "x-metadata-";
+/// A file's extended attributes share one block of its disk.
+const MAX_METADATA_BYTES: usize = 4096;
+const MAX_FILES: usize = 10_000;
+/// Of the answer, which repeats the guest's text.
+const MAX_ANSWER_BYTES: usize = 32 << 20;
+/// Of a form, between two pieces of contents.
+const MAX_FORM_GAP_BYTES: usize = 4 << 20;
+/// It also ends a write whose gateway has died.
+const TIMEOUT_MS: u64 = 24 * 3_600_000;
+
+struct Upload {
+    visit: Visit,
+    metadata: Bytes,
+    written: Vec<Value>,
+    answer_bytes: usize,
+}
+
+pub async fn upload(gateway: State<Gateway>, request: Request) -> Result<Json<Vec<Value>>, Error> {
+    receive(&gateway, request).await.map(Json).map_err(plain_error)
+}
+
+async fn receive(gateway: &Gateway, request: Request) -> Result<Vec<Value>, Status> {
+    let (head, body) = request.into_parts();
+    let (visit, path) = admit(gateway, &head, "write").await?;
+    let (source, text) = (Source::new(body), |name| head.headers.get(name)?.to_str().ok());
+    let pieces = match text(CONTENT_ENCODING) {
+        None | Some("identity") => source.pieces(),
+        Some("gzip") => source.gunzipped(),
+        Some(other) => {
+            return Err(Status::invalid_argument(format!(
+                "Mayfly does not support the encoding {other:.64?}"
+            )));
+        }
+    };
+    let mut upload = Upload {
+        visit,
+        metadata: metadata_of(&head.headers)?,
+        written: Vec::new(),
+        answer_bytes: 0,
+    };
+    if !text(CONTENT_TYPE).is_some_and(|kind| kind.starts_with("multipart/")) {
+        upload.write(&path, pieces).await?;
+        return Ok(upload.written);
+    }
+    let gap = Arc::default();
+    let request = Request::from_parts(head, paced(pieces, Arc::clone(&gap)));
+    let form = Multipart::from_request(request, &()).await;
+    let mut form = form.map_err(|refusal| Status::invalid_argument(refusal.body_text()))?;
+    while let Some(field) = form.next_field().await.map_err(misshapen)? {
+        if field.name() == Some("file") {
+            let path = if path.is_empty() { field.file_name().unwrap_or_default() } else { &path }
+                .to_owned();
+            let contents = field.map_err(misshapen).inspect(|_| gap.store(0, Ordering::Relaxed));
+            upload.write(&path, contents).await?;
+        }
+    }
+    require(!upload.written.is_empty(), || "the form has no field called `file`".into())?;
+    Ok(upload.written)
+}
+
+fn misshapen(error: MultipartError) -> Status {
+    Status::invalid_argument(format!("can't use the form: {}", error.body_text()))
+}
+
+/// The parser of forms takes in all that is ready, and keeps it until it has found what it looks for.
+fn paced(pieces: Pieces, gap: Arc<AtomicUsize>) -> Body {
+    let one_at_a_time = pieces.then(|piece| async {
+        tokio::task::yield_now().await;
+        piece
+    });
+    Body::from_stream(one_at_a_time.map(move |piece| {
+        let piece = piece?;
+        require(gap.fetch_add(piece.len(), Ordering::Relaxed) <= MAX_FORM_GAP_BYTES, || {
+            format!("a form has at most {MAX_FORM_GAP_BYTES} bytes between its files")
+        })?;
+        Ok::<_, Status>(piece)
+    }))
+}
+
+fn metadata_of(headers: &HeaderMap) -> Result<Bytes, Status> {
+    let pairs = headers.iter().filter_map(|(name, value)| {
+        let key = name.as_str().strip_prefix(METADATA_PREFIX)?;
+        Some((key.into(), String::from_utf8_lossy(value.as_bytes()).into()))
+    });
+    let metadata = FileMetadata { metadata: pairs.collect() };
+    require(metadata.encoded_len() <= MAX_METADATA_BYTES, || {
+        format!("a file's metadata has at most {MAX_METADATA_BYTES} bytes")
+    })?;
+    Ok(metadata.encode_length_delimited_to_vec().into())
+}
+
+impl Upload {
+    async fn write(
+        &mut self,
+        path: &str,
+        mut contents: impl Stream<Item = Result<Bytes, Status>> + Unpin,
+    ) -> Result<(), Status> {
+        require(self.written.len() < MAX_FILES && self.answer_bytes < MAX_ANSWER_BYTES, || {
+            format!(
+                "a form has at most {MAX_FILES} files, and the first {} were written",
+                self.written.len()
+            )
+        })?;
+        let command = Operation::command(&self.visit, &["write", named(path)?]).await?;
+        let command = Command { stream_stdin: true, timeout_ms: TIMEOUT_MS, ..command };
+        let mut writer = Operation::start_as(&self.visit, CommandId::random(), command);
+        writer.attachment.stdin.push(self.metadata.clone());
+        let mut has_more = true;
+        while !writer.is_over() {
+            let takes_more = has_more && writer.attachment.stdin.has_room();
+            tokio::select! {
+                biased;
+                piece = contents.try_next(), if takes_more => match piece? {
+                    Some(piece) => writer.attachment.stdin.push(piece),
+                    None => {
+                        writer.attachment.stdin.close();
+                        has_more = false;
+                    }
+                },
+                heard = writer.listen() => heard?,
+            }
+        }
+        let Entry { name, path, metadata, .. } = writer.finish().await?.try_into()?;
+        let written = json!({"name": name, "type": "file", "path": path, "metadata": metadata});
+        self.answer_bytes += written.to_string().len();
+        self.written.push(written);
+        Ok(())
+    }
+}
