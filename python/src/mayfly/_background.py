@@ -4,14 +4,17 @@ import asyncio
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent import futures
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ._errors import Error
+from ._jobs import CANCEL_SECONDS
 
 T = TypeVar("T")
+
+CLEAN_UP_SECONDS = CANCEL_SECONDS + 1
 
 _making = threading.Lock()
 
@@ -27,7 +30,7 @@ class Loop:
         """If the wait is interrupted, so is the work, which is then given time to clean up."""
         if os.getpid() != self._pid:
             raise Error('gRPC does not survive a fork; start processes with the "spawn" method')
-        outcome: Future[T] = Future()
+        outcome: futures.Future[T] = futures.Future()
         started: list[asyncio.Task[None]] = []
 
         async def carry_out() -> None:
@@ -52,12 +55,17 @@ class Loop:
             raise
         return outcome.result()
 
-    def clean_up(self, work: Callable[[], Awaitable[None]]) -> None:
-        """For finalizers, which may run on the loop's own thread, or once that thread is gone."""
-        if threading.current_thread() is self._thread:
-            asyncio.ensure_future(work(), loop=self._loop)  # noqa: RUF006
-        elif os.getpid() == self._pid and not sys.is_finalizing():
-            self.wait(work)
+    def clean_up(
+        self, work: Callable[[], Coroutine[Any, Any, None]], seconds: float = CLEAN_UP_SECONDS
+    ) -> None:
+        """Waits at most `seconds`, and reports no failure.
+
+        The garbage collector may call this on any thread, holding a lock that the loop needs.
+        """
+        if os.getpid() == self._pid and not sys.is_finalizing():
+            done = asyncio.run_coroutine_threadsafe(work(), self._loop)
+            if seconds and threading.current_thread() is not self._thread:
+                futures.wait([done], seconds)
 
 
 _only_loop = cache(Loop)

@@ -1,7 +1,8 @@
+import atexit
 import os
 import weakref
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Self, Unpack
 
 from . import _background
@@ -30,7 +31,9 @@ class Client:
     ) -> None:
         self._session = Session(Fleet(Config(url, api_key, ca), patience))
         self._loop = _background.loop()
-        self._close = weakref.finalize(self, self._loop.clean_up, self._session.close)
+        # One that is collected has no work under way, so nothing waits for its connections to close.
+        weakref.finalize(self, self._loop.clean_up, self._session.close, 0).atexit = False
+        _clients.add(self)
 
     def run(
         self,
@@ -67,16 +70,23 @@ class Client:
                 while results := self._loop.wait(lambda: anext(groups, None)):
                     yield from results
             finally:
-                # After a second Ctrl-C it is still busy cancelling, and can't be closed.
-                with suppress(RuntimeError):
-                    self._loop.clean_up(groups.aclose)
+                self._loop.clean_up(groups.aclose)
 
     def close(self) -> None:
         """Cancels whatever is still running. So does the end of the program."""
-        self._close()
+        self._loop.clean_up(self._session.close)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+_clients: weakref.WeakSet[Client] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for client in list(_clients):
+        client.close()
