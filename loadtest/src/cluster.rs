@@ -128,13 +128,17 @@ impl Cluster {
 
     /// It tries the replicas in this order.
     pub fn client(&self, replicas: impl IntoIterator<Item = usize>) -> Result<Client> {
+        Ok(Client::new(&self.config(replicas))?)
+    }
+
+    pub fn config(&self, replicas: impl IntoIterator<Item = usize>) -> Config {
         let scheme = if self.hosts.is_empty() { "http" } else { "https" };
         let urls: Vec<_> = replicas
             .into_iter()
             .map(|replica| format!("{scheme}://{}", self.address(replica, 7000)))
             .collect();
         let authority = Some(self.dir.path().join("cert.pem"));
-        Ok(Client::new(&Config { authority, ..Config::new(urls.join(","), &self.key) })?)
+        Config { authority, ..Config::new(urls.join(","), &self.key) }
     }
 
     async fn count(&self, states: &[&str]) -> Result<usize> {

@@ -4,11 +4,13 @@ mod batches;
 mod by_hand;
 mod cluster;
 mod dev;
+mod e2b;
 mod egress;
 mod etcd;
 mod faults;
 mod measure;
 mod network;
+mod python;
 mod rollout;
 mod sandboxes;
 mod simulated;
@@ -52,6 +54,10 @@ enum Suite {
     Egress(egress::Args),
     /// Pauses, forks, idle memory and file transfer, on real VMs; it takes root or sudo
     Sandboxes(sandboxes::Args),
+    /// The Python client's `map` against the Rust client, with simulated workers
+    Python(python::Args),
+    /// A sandbox and its first command through E2B's API against gRPC, on real VMs
+    E2b(e2b::Args),
     /// Starts before, during and after a rollout of the guest kernel, on real VMs
     Rollout(rollout::Args),
     #[command(hide = true)]
@@ -80,6 +86,8 @@ fn main() -> Result<()> {
 fn run(suite: Suite, words: &[String]) -> Result<Vec<Measure>> {
     match suite {
         Suite::Start(args) => start::run(&args),
+        Suite::E2b(args) => e2b::run(&args),
+        Suite::Python(args) => python::run(&args, words),
         Suite::Rollout(args) => rollout::run(&args),
         Suite::Batches(args) => network::isolated(words, || block_on(batches::run(&args))),
         Suite::Singles(args) => network::isolated(words, || block_on(singles::run(&args))),
@@ -87,8 +95,9 @@ fn run(suite: Suite, words: &[String]) -> Result<Vec<Measure>> {
         Suite::Egress(args) => network::isolated_with_vms(words, || egress::run(&args)),
         Suite::Sandboxes(args) => network::isolated_with_vms(words, || sandboxes::run(&args)),
         _ => {
-            let each = ["start", "batches", "singles", "faults", "egress", "sandboxes"]
-                .map(|name| run(Cli::parse_from(["", name]).suite, &[name.into()]));
+            let each =
+                ["start", "batches", "singles", "faults", "egress", "sandboxes", "python", "e2b"]
+                    .map(|name| run(Cli::parse_from(["", name]).suite, &[name.into()]));
             Ok(each.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
         }
     }

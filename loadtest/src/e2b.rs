@@ -1,0 +1,180 @@
+//! A new sandbox and its first command, through E2B's API and through gRPC, out of a warm pool.
+//!
+//! The command's run varies by more than the target under emulation, so the figure that is judged
+//! leaves it out, as the guest's agent timed it. All else counts, the agent's own work included.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use mayfly_client::{Client, Event, Input};
+use mayfly_proto::id::SandboxId;
+use mayfly_proto::types::{Command, Profile, Spec};
+use mayfly_worker::host;
+use serde_json::{Value, json};
+
+use crate::dev::Dev;
+use crate::measure::{Measure, Samples};
+use crate::start::until_warm;
+
+const MOST_ADDED_MS: f64 = 2.0;
+const WARM_UP: usize = 2;
+const ECHO: [&str; 2] = ["/bin/echo", "hi"];
+const LIFETIME: Duration = Duration::from_secs(300);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Through each API
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
+    samples: u16,
+    /// Use QEMU even where KVM is usable
+    #[arg(long)]
+    emulate: bool,
+}
+
+struct Sample {
+    create: Duration,
+    whole: Duration,
+    /// The part of `whole` for which the command's process ran.
+    running: Duration,
+}
+
+pub fn run(args: &Args) -> Result<Vec<Measure>> {
+    let emulate = args.emulate || host::kvm_problem().is_some();
+    // One VM of the default kind, and one of the root profile once that has been asked for.
+    let dev = Dev::start(&Vec::from_iter(
+        ["--pool=1"].into_iter().chain(emulate.then_some("--emulate")),
+    ))?;
+    let mut samples: [Vec<Sample>; 2] = Default::default();
+    crate::block_on(async {
+        let (client, http) =
+            (Client::new(&dev.config)?, reqwest::Client::builder().no_proxy().build()?);
+        let first = client.create_sandbox(spec(), None, None).await?;
+        client.kill_sandbox(&first.id.parse()?).await?;
+        for round in 0..usize::from(args.samples) + WARM_UP {
+            // Neither always follows the other.
+            for which in [round % 2, 1 - round % 2] {
+                until_warm(&client).await?;
+                let began = Instant::now();
+                let (id, create) = match which {
+                    0 => through_e2b(&http, &dev, began).await?,
+                    _ => through_grpc(&client, began).await?,
+                };
+                let whole = began.elapsed();
+                let running = run_time(&client, &id).await?;
+                let ended = client.kill_sandbox(&id).await?;
+                ensure!(
+                    ended.spec == first.spec,
+                    "the two APIs made different VMs: {:?}",
+                    ended.spec
+                );
+                samples[which].push(Sample { create, whole, running });
+            }
+        }
+        anyhow::Ok(())
+    })?;
+
+    let prefix = if emulate { "e2b/qemu" } else { "e2b/firecracker" };
+    let [e2b, grpc] = samples.each_ref().map(|samples| &samples[WARM_UP..]);
+    let compare = |name: &str, part: fn(&Sample) -> Duration| {
+        let [own, baseline] =
+            [e2b, grpc].map(|all| Samples(all.iter().map(part).collect()).percentile_ms(50));
+        Measure::new(format!("{prefix}/{name}/p50_ms"), own).against(baseline)
+    };
+    let outside = |sample: &Sample| sample.whole.saturating_sub(sample.running);
+    let added = e2b
+        .iter()
+        .zip(grpc)
+        .map(|(e2b, grpc)| (outside(e2b).as_secs_f64() - outside(grpc).as_secs_f64()) * 1000.0);
+    let (added, margin) = median_and_margin(added.collect());
+    Ok(vec![
+        compare("create", |sample| sample.create),
+        compare("create-and-command", |sample| sample.whole),
+        compare("less-the-commands-run", outside),
+        Measure::new(format!("{prefix}/added/p50_ms"), added).at_most(MOST_ADDED_MS),
+        Measure::new(format!("{prefix}/added/margin-of-error_ms"), margin),
+    ])
+}
+
+/// The margin is half the width of the median's 95% interval, which goes by rank alone.
+fn median_and_margin(mut values: Vec<f64>) -> (f64, f64) {
+    values.sort_by(f64::total_cmp);
+    let (middle, reach) = (values.len() / 2, values.len().isqrt());
+    let (low, high) = (middle.saturating_sub(reach), (middle + reach).min(values.len() - 1));
+    (values[middle], (values[high] - values[low]) / 2.0)
+}
+
+fn spec() -> Spec {
+    Spec { profile: Profile::Root.into(), ..Spec::default() }
+}
+
+async fn run_time(client: &Client, id: &SandboxId) -> Result<Duration> {
+    let commands = client.list_commands(id).await?;
+    let echo = commands.into_iter().find(|command| command.argv == ECHO);
+    let exit =
+        echo.and_then(|command| command.exit).context("the command is not listed as ended")?;
+    ensure!(exit.exit_code == Some(0), "the command has failed: {exit:?}");
+    Ok(Duration::from_micros(exit.run_us))
+}
+
+/// Returns once the command has ended, with how long the sandbox took to make.
+async fn through_grpc(client: &Client, began: Instant) -> Result<(SandboxId, Duration)> {
+    let id = client.create_sandbox(spec(), Some(LIFETIME), None).await?.id.parse()?;
+    let create = began.elapsed();
+    // As the user, and in the folder, that E2B's API takes by default.
+    let command = Command {
+        argv: ECHO.map(Into::into).into(),
+        user: "user".into(),
+        from_home: true,
+        ..Command::default()
+    };
+    let mut run = client.exec(&id, command, Input::default(), None);
+    match (run.next().await?, run.next().await?) {
+        (Event::Output(_, output), Event::Result(_)) if output == "hi\n" => Ok((id, create)),
+        events => bail!("a sample went wrong: {events:?}"),
+    }
+}
+
+/// The SDK's two requests, without the SDK, so that only the server's cost counts.
+async fn through_e2b(
+    http: &reqwest::Client,
+    dev: &Dev,
+    began: Instant,
+) -> Result<(SandboxId, Duration)> {
+    let url = &dev.config.urls;
+    let request = http.post(format!("{url}/v2/sandboxes")).header("X-API-Key", &dev.config.key);
+    let request = request.json(&json!({"templateID": "base", "timeout": LIFETIME.as_secs()}));
+    let sandbox: Value = request.send().await?.json().await?;
+    let create = began.elapsed();
+    let field =
+        |name| sandbox[name].as_str().with_context(|| format!("no sandbox was made: {sandbox}"));
+
+    let start = json!({"process": {"cmd": ECHO[0], "args": ECHO[1..]}, "stdin": false}).to_string();
+    let envelope =
+        [&[0][..], &u32::try_from(start.len())?.to_be_bytes(), start.as_bytes()].concat();
+    let request = http
+        .post(format!("{url}/process.Process/Start"))
+        .header("Content-Type", "application/connect+json")
+        .header("E2b-Sandbox-Id", field("sandboxID")?)
+        .header("E2b-Sandbox-Port", "49983")
+        .header("X-Access-Token", field("envdAccessToken")?);
+    let events = request.body(envelope).send().await?.bytes().await?;
+    let events = String::from_utf8_lossy(&events);
+    // That is the output in base64.
+    ensure!(
+        events.contains("aGkK") && events.contains("\"end\""),
+        "a sample went wrong: {events:?}"
+    );
+    Ok((field("sandboxID")?.parse()?, create))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn outliers_move_neither_the_median_nor_its_margin() {
+        let values = (0..100).map(|rank| if rank < 80 { f64::from(rank) } else { 1e6 });
+        assert_eq!(median_and_margin(values.rev().collect()), (50.0, 10.0));
+        assert_eq!(median_and_margin(vec![3.0]), (3.0, 0.0));
+    }
+}

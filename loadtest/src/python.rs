@@ -1,0 +1,91 @@
+//! The Python client's `map` against the Rust client, on the same fleet and the same tasks.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use mayfly_client::Config;
+
+use crate::cluster::{Cluster, REPLICAS};
+use crate::measure::{Measure, Samples};
+use crate::{network, work};
+
+const TARGET_RATE: f64 = 10_000.0;
+const ROUNDS: usize = 3;
+const KINDS: [&str; 2] = ["sync", "async"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long, default_value_t = 200_000)]
+    tasks: u32,
+    /// Simulated, with 64 slots each
+    #[arg(long, default_value_t = 1000)]
+    workers: usize,
+    /// One that has the client [default: the one that `python/check --install` gives it to]
+    #[arg(long, value_name = "PROGRAM")]
+    python: Option<PathBuf>,
+}
+
+/// `words` are the arguments that name this suite.
+pub fn run(args: &Args, words: &[String]) -> Result<Vec<Measure>> {
+    // Nothing can be fetched from inside.
+    let installed =
+        if args.python.is_none() { vec!["--python".into(), install()?] } else { Vec::new() };
+    network::isolated(&[words, &installed].concat(), || crate::block_on(measure(args)))
+}
+
+fn install() -> Result<String> {
+    let mut check = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../python/check"));
+    printed(check.arg("--install"))
+        .context("can't install the Python client; name a --python that has it")
+}
+
+async fn measure(args: &Args) -> Result<Vec<Measure>> {
+    let cluster = Cluster::start(Vec::new()).await?;
+    let _workers = cluster.add_workers(None, "worker", args.workers, 0).await?;
+    let (client, config) = (cluster.client(0..REPLICAS)?, cluster.config(0..REPLICAS));
+
+    let (mut rust, mut python) = (Samples::default(), KINDS.map(|_| Samples::default()));
+    for _ in 0..ROUNDS {
+        let began = Instant::now();
+        let batch = work::create_batch(&client, args.tasks).await?;
+        tokio::try_join!(work::upload(&client, &batch), work::collect(&client, &batch))?;
+        rust.0.push(began.elapsed());
+        for (kind, samples) in KINDS.iter().zip(&mut python) {
+            let mut map = map(args, &config, kind)?;
+            // The Rust client's connections answer pings meanwhile.
+            let seconds = tokio::task::spawn_blocking(move || printed(&mut map)).await??;
+            samples.0.push(Duration::from_secs_f64(seconds.parse()?));
+        }
+    }
+
+    let rate = |samples: &Samples| f64::from(args.tasks) * 1000.0 / samples.percentile_ms(50);
+    let measures = KINDS.iter().zip(&python).flat_map(|(kind, samples)| {
+        let (own, baseline) = (rate(samples), rate(&rust));
+        [
+            Measure::new(format!("python/{kind}-map/tasks_per_s"), own)
+                .against(baseline)
+                .at_least(TARGET_RATE),
+            Measure::new(format!("python/{kind}-map/of-rust_percent"), 100.0 * own / baseline),
+        ]
+    });
+    Ok(measures.collect())
+}
+
+fn map(args: &Args, config: &Config, kind: &str) -> Result<Command> {
+    let mut python = Command::new(args.python.as_ref().context("the outer process names one")?);
+    python.args(["-Ic", include_str!("map.py"), kind, &args.tasks.to_string()]);
+    python.envs([("MAYFLY_URL", &config.urls), ("MAYFLY_API_KEY", &config.key)]);
+    Ok(python)
+}
+
+fn printed(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command
+        .stderr(Stdio::inherit())
+        .output()
+        .with_context(|| format!("can't run {program}"))?;
+    ensure!(output.status.success(), "{program} has failed");
+    Ok(String::from_utf8(output.stdout)?.trim().into())
+}
