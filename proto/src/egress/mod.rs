@@ -4,6 +4,7 @@ mod closed;
 mod presets;
 mod rule;
 mod secret;
+mod subtract;
 #[cfg(test)]
 mod tests;
 
@@ -98,6 +99,10 @@ impl Rules {
         self.0.iter().any(|rule| rule.has_port(port) && (rule.is_everywhere() || rule.names(name)))
     }
 
+    fn may_look_up(&self, name: &str) -> bool {
+        self.has_name(name, None) || self.0.iter().any(Rule::is_for_lookups)
+    }
+
     fn has_address(&self, to: Destination) -> bool {
         self.0.iter().any(|rule| rule.has_port(to.port) && rule.holds(to.address.into(), to.closed))
     }
@@ -112,7 +117,7 @@ pub struct Reach {
 
 impl Reach {
     pub fn may_look_up(&self, name: &str) -> bool {
-        self.own.has_name(name, None) && self.ceiling.has_name(name, None)
+        self.own.may_look_up(name) && self.ceiling.may_look_up(name)
     }
 
     /// Whether the destination is open under any name, or none.
@@ -123,7 +128,10 @@ impl Reach {
     /// Whether it is open under a name that has resolved to it.
     pub fn by_name(&self, name: &str, to: Destination) -> bool {
         if to.closed.is_none() {
-            return self.own.has_name(name, to.port) && self.ceiling.has_name(name, to.port);
+            // An address that stands in for a name says nothing of where the name leads.
+            let is_real = || closed_range(to.address.into()).is_none();
+            return self.own.has_name(name, to.port) && self.ceiling.has_name(name, to.port)
+                || self.own.0.iter().any(Rule::is_for_lookups) && is_real() && self.by_address(to);
         }
         // Anyone can point a name at a closed address, so "everywhere" does not count as asking for it.
         let is_asked_for = self.own.0.iter().any(|rule| rule.has_port(to.port) && rule.names(name));

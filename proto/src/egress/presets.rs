@@ -1,5 +1,6 @@
 //! Named lists of rules for package registries and git hosts.
 
+use super::rule::LOOKUPS;
 use crate::limits::Invalid;
 
 /// Each one's rules have spaces between them.
@@ -31,7 +32,7 @@ pub const PRESETS: [(&str, &str); 14] = [
 
 /// Text that names no preset stands for itself.
 pub fn expand(text: &str) -> Result<Vec<&str>, Invalid> {
-    let name = text.strip_prefix('@');
+    let name = text.strip_prefix('@').filter(|_| !text.starts_with(LOOKUPS));
     let preset = PRESETS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name.unwrap_or(text)));
     match (name, preset) {
         (Some(_), Some((_, rules))) => Ok(rules.split(' ').collect()),

@@ -12,20 +12,23 @@ use crate::limits::Invalid;
 
 /// Every public address, and so every name.
 pub const EVERYWHERE: &str = "0.0.0.0/0";
+pub(super) const LOOKUPS: &str = "@lookups";
 const ALL_PORTS: RangeInclusive<u16> = 1..=u16::MAX;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
-    hosts: Hosts,
-    ports: RangeInclusive<u16>,
+    pub(super) hosts: Hosts,
+    pub(super) ports: RangeInclusive<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Hosts {
+pub(super) enum Hosts {
     Name(String),
     /// Every name that ends in this, which starts with a dot.
     Below(String),
     Range(Ipv4Net),
+    /// Any name may be looked up, and leads only to addresses that other rules allow.
+    Lookups,
 }
 
 /// The one spelling of a host's name, if this is one. An address is not.
@@ -46,7 +49,11 @@ impl Rule {
     }
 
     pub(super) fn is_by_name(&self) -> bool {
-        !matches!(self.hosts, Hosts::Range(_))
+        matches!(self.hosts, Hosts::Name(_) | Hosts::Below(_))
+    }
+
+    pub(super) fn is_for_lookups(&self) -> bool {
+        self.hosts == Hosts::Lookups
     }
 
     pub(super) fn has_port(&self, port: Option<u16>) -> bool {
@@ -57,7 +64,7 @@ impl Rule {
         match &self.hosts {
             Hosts::Name(own) => own == name,
             Hosts::Below(ending) => name.ends_with(ending),
-            Hosts::Range(_) => false,
+            Hosts::Range(_) | Hosts::Lookups => false,
         }
     }
 
@@ -70,6 +77,7 @@ impl Rule {
         match &inner.hosts {
             Hosts::Name(name) | Hosts::Below(name) => self.is_everywhere() || self.names(name),
             Hosts::Range(range) => self.holds(*range, closed_range(*range)),
+            Hosts::Lookups => self.is_everywhere() || self.is_for_lookups(),
         }
     }
 
@@ -82,7 +90,10 @@ impl Rule {
     pub(super) fn overlaps(&self, other: &Self) -> bool {
         let share_a_port =
             self.ports.start() <= other.ports.end() && other.ports.start() <= self.ports.end();
-        share_a_port && (self.has_hosts_of(other) || other.has_hosts_of(self))
+        let may_lead_to = |one: &Self, other: &Self| {
+            one.has_hosts_of(other) || one.is_for_lookups() && other.is_by_name()
+        };
+        share_a_port && (may_lead_to(self, other) || may_lead_to(other, self))
     }
 }
 
@@ -115,6 +126,9 @@ fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
 }
 
 fn parse_hosts(text: &str) -> Result<Hosts, String> {
+    if text == LOOKUPS {
+        return Ok(Hosts::Lookups);
+    }
     let text = if text == "*" { EVERYWHERE } else { text };
     let (address, prefix) = text.split_once('/').unwrap_or((text, "32"));
     if let Ok(address) = address.parse::<Ipv4Addr>() {
@@ -144,6 +158,7 @@ impl fmt::Display for Rule {
             Hosts::Below(ending) => write!(out, "*{ending}"),
             Hosts::Range(range) if range.prefix_len() == 32 => write!(out, "{}", range.addr()),
             Hosts::Range(range) => write!(out, "{range}"),
+            Hosts::Lookups => write!(out, "{LOOKUPS}"),
         }?;
         match (self.ports.start(), self.ports.end()) {
             _ if self.ports == ALL_PORTS => Ok(()),

@@ -101,6 +101,53 @@ fn a_secret_goes_only_with_its_methods_and_below_its_paths() {
     assert!(Secret { hosts: texts("*"), ..secret }.resolved(b"value").is_err());
 }
 
+fn less(own: &str, denied: &str, ceiling: &str) -> Result<String, Invalid> {
+    let denied = Vec::from_iter(texts(denied).iter().map(|range| range.parse().unwrap()));
+    Ok(canonical(&rules(own).without(&denied, &rules(ceiling))?)?.join(" "))
+}
+
+#[test]
+fn everywhere_less_a_range_still_resolves_names_but_not_into_it() {
+    let left = reach(&less("*:443", "203.0.113.7/32", "*:443").unwrap(), "*:443");
+    assert!(left.own.beyond(&left.ceiling).is_none() && left.may_look_up("a.org"));
+    assert!(left.own.overlaps(&rules("a.org")));
+    assert!(left.by_name("a.org", to([203, 0, 113, 6], 443)));
+    assert!(!left.by_name("a.org", to([203, 0, 113, 6], 80)));
+    assert!(!left.by_name("a.org", to([203, 0, 113, 7], 443)));
+    assert!(!left.by_name("a.org", Destination { closed: None, ..to([198, 18, 0, 1], 443) }));
+    assert!(rules("@lookups").beyond(&rules("*.org 203.0.113.0/24")).is_some());
+    assert!(rules("a.org").beyond(&rules("@lookups")).is_some());
+}
+
+#[test]
+fn a_name_loses_a_range_only_if_it_could_never_lead_there() {
+    assert_eq!(less("a.org *", "0.0.0.0/0", "*").unwrap(), "");
+    assert_eq!(less("a.org *", "10.0.0.0/8", "*").unwrap(), "0.0.0.0/0 a.org");
+    for (denied, ceiling) in [("203.0.113.0/24", "*"), ("10.0.0.0/8", "* 10.1.0.0/16")] {
+        assert!(less("a.org", denied, ceiling).unwrap_err().0.contains("a.org is allowed"));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn a_subtraction_takes_away_the_denied_addresses_and_changes_nothing_else(
+        own in any_range(),
+        denied in prop::collection::vec(any_range(), 0..4),
+        addresses in prop::collection::vec(any_address(), 64),
+    ) {
+        let (own, ceiling) = (own.to_string(), "* 10.0.0.0/8 127.0.0.0/8 172.16.0.0/12");
+        let left = rules(&own).without(&denied, &rules(ceiling)).unwrap().join(" ");
+        let (before, after) = (reach(&own, ceiling), reach(&left, ceiling));
+        for address in addresses {
+            let is_denied = denied.iter().any(|range| range.contains(&address));
+            let to = to(address, 80);
+            prop_assert_eq!(after.by_address(to), before.by_address(to) && !is_denied);
+        }
+    }
+}
+
 /// Few labels, ranges and ports, so that rules and destinations often meet.
 fn any_name() -> impl Strategy<Value = String> {
     prop::collection::vec(prop::sample::select(vec!["a", "b", "ab"]), 1..4)
@@ -114,9 +161,13 @@ fn any_address() -> impl Strategy<Value = Ipv4Addr> {
         .prop_map(|([a, b], c, d)| Ipv4Addr::new(a, b, c, d))
 }
 
+fn any_range() -> impl Strategy<Value = Ipv4Net> {
+    (any_address(), prop::sample::select(vec![0, 1, 7, 8, 12, 16, 24, 31, 32]))
+        .prop_map(|(address, prefix)| Ipv4Net::new(address, prefix).unwrap().trunc())
+}
+
 fn any_rule() -> impl Strategy<Value = String> {
-    let range = (any_address(), prop::sample::select(vec![0, 1, 7, 8, 12, 16, 24, 31, 32]))
-        .prop_map(|(address, prefix)| Ipv4Net::new(address, prefix).unwrap().trunc().to_string());
+    let range = any_range().prop_map(|range| range.to_string());
     let hosts = prop_oneof![any_name(), any_name().prop_map(|name| format!("*.{name}")), range];
     (hosts, prop::sample::select(vec!["", ":1", ":2", ":2-3"]))
         .prop_map(|(hosts, ports)| hosts + ports)
