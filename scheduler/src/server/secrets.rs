@@ -10,7 +10,8 @@ use mayfly_proto::egress::{Rules, host_name};
 use mayfly_proto::fleet::{Keyring, OpenedSecret, SecretOf};
 use mayfly_proto::tls::Caller;
 use mayfly_proto::types::Secret;
-use mayfly_proto::unix_time;
+use mayfly_proto::{id, unix_time};
+use prost::Message;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use tonic::Status;
@@ -142,6 +143,24 @@ impl Scheduler {
         self.check(|state| state.require_format(2)).await?;
         let sealed = Some(self.key_for_sealing().await?.seal(&tenant, secret, value));
         self.propose(key, Op::SetSecret(SetSecret { tenant, sealed })).await.map(drop)
+    }
+
+    /// Returns its name, which is the same for the same rules and value, so that many sandboxes
+    /// share one. Without the sealing key, the name does not help to guess the value.
+    pub async fn set_temporary_secret(
+        &self,
+        key: &str,
+        tenant: String,
+        secret: Secret,
+        value: &[u8],
+    ) -> Result<String, Status> {
+        let sealing = self.key_for_sealing().await?;
+        let rules = secret.encode_length_delimited_to_vec();
+        let signed = sealing.sign(&[tenant.as_bytes(), b"\0", &rules, value].concat());
+        let name = format!("temporary-{:.32}", id::digest(signed));
+        let secret = Secret { name: name.clone(), temporary: true, ..secret };
+        let sealed = Some(sealing.seal(&tenant, &secret, value));
+        self.propose(key, Op::SetSecret(SetSecret { tenant, sealed })).await.map(|_| name)
     }
 
     pub(super) async fn reveal(

@@ -31,6 +31,7 @@ fn describe(update: &UpdateSandboxRequest) -> String {
         (update.lifetime_ms != 0).then(|| format!("lifetime: {} ms", update.lifetime_ms)),
         update.pause_at_end.map(|pauses| format!("pause at end: {pauses}")),
         update.public_ports.as_ref().map(|public| format!("public ports: {:?}", public.ports)),
+        update.resumes_afresh.map(|afresh| format!("resumes afresh: {afresh}")),
         (!update.tags.is_empty()).then(|| format!("tags changed: {}", update.tags.len())),
     ];
     Vec::from_iter(changes.into_iter().flatten()).join("; ")
@@ -70,8 +71,8 @@ impl State {
                 AuditRecord { secret: Some(secret), ..record }
             }
             Op::DeleteSecret(secret) => deed("delete-secret", &secret.tenant, &secret.name),
-            Op::Note(note) if note.id.is_empty() => deed(&note.action, &note.tenant, ""),
-            Op::Note(note) => deed(&note.action, &note.tenant, "").with_task(&note.id, 0),
+            Op::Note(note) if note.id.is_empty() => deed(&note.action, &note.tenant, &note.detail),
+            Op::Note(note) => deed(&note.action, &note.tenant, &note.detail).with_task(&note.id, 0),
             Op::PutTemplate(put) => {
                 let name = &put.request.as_ref()?.name;
                 let (template, template_digest) = (name.clone(), put.digest.clone());

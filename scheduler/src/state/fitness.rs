@@ -2,6 +2,7 @@
 
 use mayfly_proto::limits::DEFAULT_TEMPLATE;
 use mayfly_proto::public::Privilege;
+use mayfly_proto::public::settings::Exposure;
 use mayfly_proto::types::{Command, Isolation, Profile, Resources, Spec, WorkerInfo};
 use tonic::Status;
 
@@ -15,6 +16,8 @@ pub enum Host<'a> {
     Any,
     /// Not the first release, which would ignore part of the request.
     Current,
+    /// One that serves E2B's guest API.
+    ForE2b,
     /// One that can resume what was saved on this machine.
     Like(&'a str),
 }
@@ -30,6 +33,7 @@ impl Host<'_> {
         match self {
             Self::Any => true,
             Self::Current => !info.machine.is_empty(),
+            Self::ForE2b => info.finds_processes,
             Self::Like(machine) => info.machine == machine,
         }
     }
@@ -41,6 +45,7 @@ impl Single {
             Some(command) => Host::for_command(command),
             None if self.boots_disk() => Host::Current,
             None if !self.machine.is_empty() => Host::Like(&self.machine),
+            None if self.exposure() != Exposure::Private => Host::ForE2b,
             None if self.pause_at_end || !self.public_ports.is_empty() => Host::Current,
             None => Host::Any,
         }

@@ -204,6 +204,7 @@ impl Single {
         match self.host() {
             Host::Any => {}
             Host::Current => kind.push(0),
+            Host::ForE2b => kind.extend([0, 0]),
             Host::Like(machine) => kind.extend([0].into_iter().chain(machine.bytes())),
         }
         kind
@@ -224,6 +225,7 @@ impl Single {
             + self.inputs.as_ref().map_or(0, Message::encoded_len)
             + self.spec().egress.as_ref().map_or(0, Message::encoded_len)
             + self.spec().agent.len()
+            + self.settings.as_ref().map_or(0, Message::encoded_len)
             + self.tags.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
     }
 }

@@ -187,6 +187,7 @@ impl State {
                 self.expire_history(sweep.retention_us);
                 self.expire_batches(uptime_us.saturating_sub(sweep.retention_us), effects);
                 self.expire_templates();
+                self.expire_secrets(effects);
                 let short = self.tenants_short_of_storage();
                 self.expire_blobs(sweep.retention_us, &short);
                 self.expire_layers(sweep.retention_us, &short);

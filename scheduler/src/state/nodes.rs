@@ -40,7 +40,7 @@ impl State {
     }
 
     /// Where every node is, less the ports.
-    pub(crate) fn hosts(&self) -> Hosts {
+    pub fn hosts(&self) -> Hosts {
         let schedulers = self.records.schedulers.values().map(|one| &one.member().address);
         let workers = self.records.workers.values().flat_map(|worker| &worker.info);
         let hosts = schedulers

@@ -9,7 +9,8 @@
 use std::collections::BTreeMap;
 
 use mayfly_proto::limits::{Invalid, require};
-use mayfly_proto::public::{ResumeRequest, UpdateSandboxRequest};
+use mayfly_proto::public::settings::Exposure;
+use mayfly_proto::public::{ResumeRequest, Settings, UpdateSandboxRequest};
 use mayfly_proto::types::Saved;
 use tonic::Status;
 
@@ -41,6 +42,15 @@ pub fn lay_tags(
 impl Single {
     pub(super) fn worker(&self) -> u32 {
         self.latest.as_ref().map_or(0, |latest| latest.worker)
+    }
+
+    pub fn exposure(&self) -> Exposure {
+        self.settings.as_ref().map_or(Exposure::Private, Settings::exposure)
+    }
+
+    /// Of one that is paused.
+    pub fn will_boot_afresh(&self) -> bool {
+        self.resumes_afresh.unwrap_or(self.settings.iter().any(|settings| settings.resumes_afresh))
     }
 }
 
@@ -80,14 +90,25 @@ impl State {
     /// Answers with the version that its worker must reach, which is zero if only the tags or ports
     /// have changed.
     pub(super) fn update(&mut self, update: UpdateSandboxRequest, effects: &mut Effects) -> Reply {
-        let UpdateSandboxRequest { id, lifetime_ms, tags, pause_at_end, public_ports } = update;
+        let UpdateSandboxRequest {
+            id,
+            lifetime_ms,
+            tags,
+            pause_at_end,
+            public_ports,
+            resumes_afresh,
+        } = update;
         let mut new = self.live_sandbox(&id)?.clone();
         let concerns_worker = lifetime_ms != 0 || pause_at_end.is_some();
         new.tags = lay_tags(new.tags, tags)?;
         new.pause_at_end = pause_at_end.unwrap_or(new.pause_at_end);
         if let Some(public) = public_ports {
             new.public_ports = public.ports;
+            if new.exposure() == Exposure::Open {
+                new.settings.get_or_insert_default().set_exposure(Exposure::Guarded);
+            }
         }
+        new.resumes_afresh = resumes_afresh.or(new.resumes_afresh);
         if lifetime_ms != 0 {
             (new.lifetime_ms, new.ends_unix_ms) = (lifetime_ms, self.time().unix_ms + lifetime_ms);
             new.is_renewed = true;
@@ -108,6 +129,7 @@ impl State {
         let digest = self.keep_saved(&tenant, saved);
         let single = self.records.singles.get_mut(&id).expect("it was found above");
         (single.machine, single.saved_on, single.is_copy) = (machine, on, false);
+        single.resumes_afresh = None;
         let earlier = std::mem::replace(&mut single.saved, digest);
         self.release_manifest(&earlier);
         self.park(id, String::new(), effects);
@@ -139,7 +161,7 @@ impl State {
         if !single.paused {
             return Ok(());
         }
-        let tenant = single.tenant.clone();
+        let (tenant, reboot) = (single.tenant.clone(), reboot || single.will_boot_afresh());
         self.index.accounts[&tenant].check_lanes(&Single { reboots: reboot, ..single.clone() })?;
         self.admit(&tenant, 1)?;
         let single = self.wake(&id);

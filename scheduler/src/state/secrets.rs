@@ -1,15 +1,20 @@
 //! Tenants' secrets. The state has them only sealed, and never the keys that open them.
 
+use std::collections::BTreeSet;
+
 use mayfly_proto::fleet::Attempt;
 use mayfly_proto::public::SecretRequest;
 use mayfly_proto::types::{Secret, Spec};
 use tonic::Status;
 
+use super::deeds::deed;
 use super::{Effects, State};
 use crate::format::{SealedSecret, SetSecret};
 
 /// Of one tenant.
 pub(super) const MAX_SECRETS: usize = 1024;
+/// A temporary secret is set just before the request that names it.
+const UNNAMED_MS: u64 = 60_000;
 
 impl SealedSecret {
     pub(crate) fn rules(&self) -> &Secret {
@@ -30,6 +35,15 @@ impl State {
     ) -> Result<(), Status> {
         let (mut sealed, unix_ms) = (sealed.unwrap_or_default(), self.time().unix_ms);
         let (tenant, secret) = (self.tenant_mut(&owner)?, sealed.secret.get_or_insert_default());
+        // Its name stands for its value, so the VMs that have it need not hear of it again.
+        if let Some(known) =
+            tenant.secrets.get_mut(&secret.name).and_then(|one| one.secret.as_mut())
+            && known.temporary
+            && secret.temporary
+        {
+            known.set_unix_ms = unix_ms;
+            return Ok(());
+        }
         let last_version = match tenant.secrets.get(&secret.name) {
             Some(known) => known.rules().version,
             None if tenant.secrets.len() < MAX_SECRETS => tenant.deleted_version,
@@ -61,6 +75,33 @@ impl State {
             self.police(&owner, |spec| names(spec, &name), effects);
         }
         Ok(())
+    }
+
+    /// Deletes the temporary ones that nothing names.
+    pub(super) fn expire_secrets(&mut self, effects: &mut Effects) {
+        let (records, before_ms) = (&self.records, self.time().unix_ms.saturating_sub(UNNAMED_MS));
+        let mut unnamed = BTreeSet::new();
+        for (owner, tenant) in &records.tenants {
+            let secrets = tenant.secrets.values().map(SealedSecret::rules);
+            let old = secrets.filter(|one| one.temporary && one.set_unix_ms < before_ms);
+            unnamed.extend(old.map(|secret| (owner, &secret.name)));
+        }
+        if unnamed.is_empty() {
+            return;
+        }
+        let singles = records.singles.values().map(|single| (&single.tenant, single.spec()));
+        let batches = records.batches.values().filter(|batch| !batch.is_finished());
+        let shapes = batches.flat_map(|one| one.shapes.iter().map(|spec| (&one.tenant, spec)));
+        for (tenant, spec) in singles.chain(shapes) {
+            for name in spec.egress.iter().flat_map(|egress| &egress.secrets) {
+                unnamed.remove(&(tenant, name));
+            }
+        }
+        let unnamed = unnamed.into_iter().map(|(tenant, name)| (tenant.clone(), name.clone()));
+        for (tenant, name) in Vec::from_iter(unnamed) {
+            effects.audit.add(deed("delete-secret", &tenant, &name));
+            self.delete_secret(SecretRequest { tenant, name }, effects).expect("tenants stay");
+        }
     }
 
     fn forget_unused_keys(&mut self) {

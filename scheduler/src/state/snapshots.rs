@@ -13,15 +13,23 @@ const MAX_SNAPSHOTS: usize = 100_000;
 
 impl Snapshot {
     pub(super) fn overhead(&self) -> u64 {
-        overhead(self.spec.as_ref().map_or(0, Message::encoded_len))
+        let keepsakes = self.keepsakes.as_ref().map_or(0, Message::encoded_len);
+        overhead(self.spec.as_ref().map_or(0, Message::encoded_len) + keepsakes)
+    }
+
+    /// Empty if it has none.
+    pub fn name(&self) -> &str {
+        self.keepsakes.as_ref().map_or("", |keepsakes| &keepsakes.name)
     }
 }
 
 impl State {
-    /// Whether the tenant has this snapshot already. If not, it must have room for it.
+    /// Whether the tenant has this snapshot already. If not, it must have room for it. One that
+    /// has a name is taken anew each time.
     pub fn has_snapshot(&self, tenant: &str, id: &str, sandbox_id: &str) -> Result<bool, Status> {
         let owner = &self.records.tenants[tenant];
         match owner.snapshots.get(id) {
+            Some(known) if !known.name().is_empty() => self.check_storage(tenant).map(|()| false),
             Some(known) if known.sandbox_id == sandbox_id => Ok(true),
             Some(_) => Err(reused_key()),
             None if owner.snapshots.len() >= MAX_SNAPSHOTS => Err(Status::resource_exhausted(
@@ -33,7 +41,7 @@ impl State {
 
     pub(super) fn take_snapshot(
         &mut self,
-        TakeSnapshot { tenant, id, spec, source }: TakeSnapshot,
+        TakeSnapshot { tenant, id, spec, source, keepsakes }: TakeSnapshot,
     ) -> Result<(), Status> {
         let Source { id: sandbox_id, saved, worker } = source.unwrap_or_default();
         let (spec, saved) = (spec.unwrap_or_default(), saved.unwrap_or_default());
@@ -43,7 +51,9 @@ impl State {
         self.check_source(&tenant, &spec, &saved)?;
         self.hold_manifest(&spec.template_digest);
         let (saved, created_unix_ms) = (self.keep_saved(&tenant, saved), self.time().unix_ms);
-        let snapshot = Snapshot { sandbox_id, spec: Some(spec), saved, worker, created_unix_ms };
+        let snapshot =
+            Snapshot { sandbox_id, spec: Some(spec), saved, worker, created_unix_ms, keepsakes };
+        self.delete_snapshot(Named { tenant: tenant.clone(), name: id.clone() })?;
         self.index.account(&tenant).stored_bytes += snapshot.overhead();
         self.tenant_mut(&tenant)?.snapshots.insert(id, snapshot);
         Ok(())
@@ -67,6 +77,7 @@ impl State {
         let saved = self.records.saved(&snapshot.saved);
         public::Snapshot {
             id: id.into(),
+            name: snapshot.name().into(),
             sandbox_id: snapshot.sandbox_id.clone(),
             spec: snapshot.spec.clone(),
             created_unix_ms: snapshot.created_unix_ms,

@@ -23,7 +23,7 @@ impl Tenant {
         self.grant(privilege, unix_ms).is_some()
     }
 
-    pub(super) fn grant(&self, privilege: Privilege, unix_ms: u64) -> Option<&Grant> {
+    pub fn grant(&self, privilege: Privilege, unix_ms: u64) -> Option<&Grant> {
         self.grants
             .iter()
             .find(|grant| grant.privilege() == privilege && grant.expires_unix_ms > unix_ms)
@@ -85,6 +85,14 @@ impl State {
 
     pub(crate) fn check_storage(&self, tenant: &str) -> Result<(), Status> {
         self.records.tenants[tenant].check_storage(&self.index.accounts[tenant])
+    }
+
+    /// Whether a VM that fits the tenant's quota would have to wait for a part of it, or could not.
+    pub fn is_at_quota(&self, tenant: &str, spec: &Spec) -> bool {
+        let (account, tenant) = (&self.index.accounts[tenant], &self.records.tenants[tenant]);
+        let may_queue = within(tenant.quota.unwrap_or_default().queued, account.queued + 1);
+        tenant.has_room(0, Resources::default(), spec)
+            && !(may_queue && tenant.has_room(account.vms, account.used, spec))
     }
 
     /// Whether the tenant may queue this many more, and store any more.

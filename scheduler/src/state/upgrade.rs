@@ -4,6 +4,7 @@
 //! It is the first command that a leader of this release logs, and an older leader drops the fields
 //! that it does not know. So no new field of a worker's report ever comes before it.
 
+use mayfly_proto::public::Change;
 use mayfly_proto::public::change::Change as Kind;
 use mayfly_proto::types::{Reactions, Spec};
 use tonic::Status;
@@ -24,8 +25,27 @@ impl Op {
             | Self::SteerRollout(_)
             | Self::Advance(_)
             | Self::Refresh(_) => 3,
+            op if op.is_beyond_format_2() => 3,
             op if op.is_beyond_format_1() => 2,
             _ => 1,
+        }
+    }
+
+    fn is_beyond_format_2(&self) -> bool {
+        match self {
+            Self::Submit(submit) => {
+                submit.single.iter().any(|one| one.settings.is_some() || one.reboots)
+            }
+            Self::Update(update) => update.resumes_afresh.is_some(),
+            Self::Note(note) => !note.detail.is_empty(),
+            Self::TakeSnapshot(take) => take.keepsakes.is_some(),
+            Self::SetSecret(set) => {
+                set.sealed.iter().flat_map(|sealed| &sealed.secret).any(|secret| secret.temporary)
+            }
+            Self::Administer(Change { change: Some(Kind::SetGrant(change)) }) => {
+                change.grant.iter().any(|grant| !grant.default_allow.is_empty())
+            }
+            _ => false,
         }
     }
 

@@ -1,7 +1,7 @@
 //! Questions about the state, answered in the public API's terms.
 
 use mayfly_proto::fleet::Presence;
-use mayfly_proto::public::{self, Node, Sandbox, SandboxState};
+use mayfly_proto::public::{self, Node, Sandbox, SandboxState, Settings};
 use mayfly_proto::types::Role;
 use tonic::Status;
 
@@ -58,6 +58,11 @@ impl State {
             rebooted: if single.is_waiting() { "" } else { &single.rebooted }.into(),
             pause_at_end: single.pause_at_end,
             public_ports: single.public_ports.clone(),
+            settings: single.settings.as_ref().map(|settings| Settings {
+                env: Default::default(),
+                host_mask: settings.host_mask.clone(),
+                ..*settings
+            }),
             saved_bytes: job.saved.filter(|_| single.paused).map_or(0, |saved| saved.new_bytes),
             ..view
         }

@@ -14,7 +14,7 @@ async fn with_notes() -> Node {
     let node = Node::start("first", None).await;
     for number in 0..12 {
         let note =
-            Note { action: "x".repeat(NOTE_BYTES), tenant: number.to_string(), id: String::new() };
+            Note { action: "x".repeat(NOTE_BYTES), tenant: number.to_string(), ..Note::default() };
         node.scheduler.propose("", Op::Note(note)).await.unwrap();
         if number == 7 {
             tokio::time::sleep(Duration::from_millis(10)).await;

@@ -7,6 +7,7 @@ mod quarantine;
 mod rollouts;
 mod sandboxes;
 mod scheduling;
+mod settings;
 mod templates;
 mod versions;
 

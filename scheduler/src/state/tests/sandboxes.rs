@@ -11,7 +11,7 @@ pub fn brief() -> Single {
     Single { lifetime_ms: 1000, ..sandbox(spec(1)) }
 }
 
-fn saved(blob: &str) -> Option<Saved> {
+pub fn saved(blob: &str) -> Option<Saved> {
     Some(Saved { machine: "m".into(), memory: vec![bundle(blob)], ..Saved::default() })
 }
 
@@ -186,7 +186,7 @@ fn copies_and_snapshots_each_hold_what_they_came_from() {
     assert_eq!([room(&fleet, 8), room(&fleet, 9)], [true, false]);
     let (id, single, siblings) = ("c1".into(), Some(copy.clone()), vec!["c2".into()]);
     let fork = Submit { id, single, source: source.clone(), siblings, checked_through: 0 };
-    let take = TakeSnapshot { tenant: "a".into(), id: "v".into(), spec, source };
+    let take = TakeSnapshot { tenant: "a".into(), id: "v".into(), spec, source, keepsakes: None };
     for _ in 0..2 {
         fleet.apply(Op::Submit(fork.clone())).unwrap();
         fleet.apply(Op::TakeSnapshot(take.clone())).unwrap();
