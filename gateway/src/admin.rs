@@ -1,5 +1,6 @@
 //! Tenants and nodes.
 
+use mayfly_proto::egress::Rules;
 use mayfly_proto::fleet::Token;
 use mayfly_proto::id::{self, NodeName, TenantName};
 use mayfly_proto::limits::{Invalid, JOIN_TOKEN_MS, MAX_NAME_BYTES, MAX_REASON_BYTES, require};
@@ -43,6 +44,10 @@ fn resolve(change: &mut Change) -> Result<(), Invalid> {
                 "only an `egress` grant has rules".into()
             })?;
             grant.allow = egress::canonical(&grant.allow)?;
+            grant.default_allow = egress::canonical(&grant.default_allow)?;
+            if let Some(rule) = Rules::of(&grant.default_allow).beyond(&Rules::of(&grant.allow)) {
+                return Err(Invalid(format!("the default {rule} is beyond the grant's ceiling")));
+            }
             require(grant.controls.len() <= MAX_REASON_BYTES, || {
                 format!("a grant's controls have at most {MAX_REASON_BYTES} bytes")
             })?;

@@ -45,7 +45,8 @@ impl Gateway {
         if !self.scheduler.state().is_upgraded() {
             return Ok(());
         }
-        let note = Note { action: action.into(), tenant: tenant.into(), id: id.into() };
+        let note =
+            Note { action: action.into(), tenant: tenant.into(), id: id.into(), ..Note::default() };
         self.scheduler.propose(&caller.key, Op::Note(note)).await.map(drop)
     }
 }

@@ -47,15 +47,21 @@ pub fn identify(state: &State, digest: &str, needed: Scope) -> Result<Caller, St
 impl Gateway {
     /// For a call that goes through the log, where its key is checked again.
     pub async fn writer(&self, metadata: &MetadataMap, needed: Scope) -> Result<Caller, Status> {
-        let digest = presented_digest(metadata)?;
-        self.scheduler.check(|state| identify(state, &digest, needed)).await
+        self.writer_by(&presented_digest(metadata)?, needed).await
+    }
+
+    pub async fn writer_by(&self, digest: &str, needed: Scope) -> Result<Caller, Status> {
+        self.scheduler.check(|state| identify(state, digest, needed)).await
     }
 
     /// For any other call. All that it then reads is up to date, as is the check of its key.
     pub async fn reader(&self, metadata: &MetadataMap, needed: Scope) -> Result<Caller, Status> {
-        let digest = presented_digest(metadata)?;
+        self.reader_by(&presented_digest(metadata)?, needed).await
+    }
+
+    pub async fn reader_by(&self, digest: &str, needed: Scope) -> Result<Caller, Status> {
         self.scheduler.barrier().await?;
-        identify(&self.scheduler.state(), &digest, needed)
+        identify(&self.scheduler.state(), digest, needed)
     }
 
     /// Ends a long call whose key has been revoked meanwhile.

@@ -2,19 +2,24 @@
 
 use futures_util::future::{join_all, try_join_all};
 use mayfly_proto::fleet::SaveRequest;
-use mayfly_proto::limits::{FORKS, require};
+use mayfly_proto::limits::{FORKS, MAX_NAME_BYTES, require};
 use mayfly_proto::public::{ForkRequest, Sandbox, Snapshot, SnapshotRequest};
 use mayfly_proto::types::{Egress, Saved, Spec};
-use mayfly_proto::unix_ms;
+use mayfly_proto::{id, unix_ms};
 use mayfly_scheduler::Found;
 use mayfly_scheduler::format::command::Op;
-use mayfly_scheduler::format::{Named, Single, Source, Submit, TakeSnapshot};
+use mayfly_scheduler::format::{Keepsakes, Named, Single, Source, Submit, TakeSnapshot};
 use mayfly_scheduler::state::{lay_tags, reused_key, short_hash};
 use tonic::{Code, Status};
 
 use crate::auth::Caller;
 use crate::sandboxes::check_lifetime;
-use crate::{Gateway, fingerprint};
+use crate::{Gateway, fingerprint, settings};
+
+/// The id that a tenant's snapshot of this name has, if there is one.
+pub fn id_of_snapshot(name: &str) -> String {
+    format!("n{:.23}", id::digest(name))
+}
 
 impl Gateway {
     /// The sandbox as it is now. A paused one needs no worker. Unless `copies` is zero, its worker
@@ -36,12 +41,23 @@ impl Gateway {
     pub async fn snapshot_sandbox(
         &self,
         caller: &Caller,
-        SnapshotRequest { id: sandbox_id, idempotency_key }: SnapshotRequest,
+        SnapshotRequest { id: sandbox_id, idempotency_key, name, boots_afresh }: SnapshotRequest,
     ) -> Result<Snapshot, Status> {
-        let (id, tenant) = (self.id_for('v', caller, &idempotency_key)?, &caller.tenant);
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_graphic());
+        require(is_plain && name.len() <= MAX_NAME_BYTES, || {
+            format!("a snapshot's name has at most {MAX_NAME_BYTES} ASCII characters, and no space")
+        })?;
+        let id = match name.as_str() {
+            "" => self.id_for('v', caller, &idempotency_key)?,
+            name => id_of_snapshot(name),
+        };
+        let tenant = &caller.tenant;
         if !self.scheduler.state().has_snapshot(tenant, &id, &sandbox_id)? {
             let original = self.record_of(caller, &sandbox_id).await?;
+            let env = original.settings.unwrap_or_default().env;
+            let keepsakes = Keepsakes { name, env, boots_afresh };
             let take = TakeSnapshot {
+                keepsakes: (keepsakes != Keepsakes::default()).then_some(keepsakes),
                 tenant: tenant.clone(),
                 id: id.clone(),
                 spec: original.spec.map(|spec| Spec { egress: None, ..spec }),
@@ -99,12 +115,20 @@ impl Gateway {
         if self.is_repeat(caller, &id, single.fingerprint).await? {
             return Ok(id);
         }
-        let (mut spec, source) = {
+        let (mut spec, source, keepsakes) = {
             let state = self.scheduler.state();
             let kept = state.snapshot(&caller.tenant, snapshot)?;
             let (saved, worker) = (state.records.saved(&kept.saved).cloned(), kept.worker.clone());
-            (kept.spec.clone().unwrap_or_default(), Source { id: snapshot.into(), saved, worker })
+            let source = Source { id: snapshot.into(), saved, worker };
+            (
+                kept.spec.clone().unwrap_or_default(),
+                source,
+                kept.keepsakes.clone().unwrap_or_default(),
+            )
         };
+        let mut own = single.settings.take().unwrap_or_default();
+        own.env = keepsakes.env.into_iter().chain(own.env).collect();
+        (single.settings, single.reboots) = (settings::resolved(own)?, keepsakes.boots_afresh);
         spec.egress = asked.egress;
         if !asked.labels.is_empty() {
             spec.labels = asked.labels;
@@ -206,6 +230,7 @@ impl Gateway {
             fingerprint: fingerprint(request),
             tags: lay_tags(original.tags, request.tags.clone())?,
             pause_at_end: original.pause_at_end,
+            settings: original.settings,
             machine,
             ..Single::default()
         };

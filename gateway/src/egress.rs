@@ -2,8 +2,10 @@
 
 use mayfly_proto::fleet::{Police, Policy};
 use mayfly_proto::id::{SecretName, TenantName};
-use mayfly_proto::public::{Sandbox, SecretRequest, SetEgressRequest, SetSecretRequest};
-use mayfly_proto::types::Egress;
+use mayfly_proto::public::{
+    Grant, Privilege, Sandbox, SecretRequest, SetEgressRequest, SetSecretRequest,
+};
+use mayfly_proto::types::{Egress, Secret};
 use mayfly_proto::unix_ms;
 use mayfly_scheduler::Found;
 use mayfly_scheduler::format::command::Op;
@@ -30,6 +32,19 @@ fn owner(caller: &Caller, tenant: String) -> Result<String, Status> {
 }
 
 impl Gateway {
+    /// The tenant's `egress` grant, or one that allows nothing.
+    pub fn egress_grant(&self, caller: &Caller) -> Grant {
+        let state = self.scheduler.state();
+        let grant = state.records.tenants[&caller.tenant].grant(Privilege::Egress, unix_ms());
+        grant.cloned().unwrap_or_default()
+    }
+
+    /// For a caller of E2B's API that names nothing.
+    pub fn default_egress(&self, caller: &Caller) -> Option<Egress> {
+        let allow = self.egress_grant(caller).default_allow;
+        (!allow.is_empty()).then(|| Egress { allow, ..Egress::default() })
+    }
+
     pub async fn set_egress(
         &self,
         caller: &Caller,
@@ -98,6 +113,7 @@ impl Gateway {
     ) -> Result<(), Status> {
         let (tenant, secret) =
             (owner(caller, tenant)?, secret.unwrap_or_default().resolved(&value)?);
+        let secret = Secret { temporary: false, ..secret };
         self.scheduler.set_secret(&caller.key, tenant, &secret, &value).await
     }
 

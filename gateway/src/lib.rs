@@ -16,6 +16,7 @@ mod rollouts;
 mod run;
 mod sandboxes;
 mod service;
+mod settings;
 mod singles;
 mod templates;
 mod versions;
@@ -28,6 +29,7 @@ use mayfly_scheduler::Scheduler;
 use mayfly_scheduler::state::short_hash;
 use tokio::net::TcpListener;
 
+pub use e2b::{INTERPRETER_PORT, Shape, e2b_key};
 pub use listener::Tls;
 
 #[derive(Clone)]

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hyper::body::Incoming;
-use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use hyper::http::uri::Authority;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -18,7 +19,7 @@ use mayfly_proto::{net, socket};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, duplex};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -26,7 +27,8 @@ use tonic::body::Body;
 use tonic::codegen::Service;
 
 use crate::Gateway;
-use crate::ports::Ports;
+use crate::e2b::{self, Addressed, GUEST_PORT, Origin};
+use crate::ports::{Address, Credentials, Ports};
 
 /// How long an HTTP/1 connection may take over a request's head, or stay idle before one.
 const HEAD_LIMIT: Duration = Duration::from_secs(60);
@@ -34,6 +36,7 @@ const HEAD_LIMIT: Duration = Duration::from_secs(60);
 pub const HTTP1_BUFFER_BYTES: usize = 128 << 10;
 /// After a failure to accept, which usually means that there are no more descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
+const PIPE_BYTES: usize = 1 << 20;
 
 pub struct Tls(TlsAcceptor);
 
@@ -57,10 +60,13 @@ struct Front {
     tls: Option<Tls>,
     http: auto::Builder<TokioExecutor>,
     api: MayflyServer<Gateway>,
+    e2b: e2b::Api,
     ports: Ports,
+    scheme: &'static str,
+    domain: Arc<str>,
 }
 
-pub async fn serve(gateway: Gateway, listener: TcpListener, tls: Option<Tls>) -> Result<()> {
+fn http() -> auto::Builder<TokioExecutor> {
     let mut http = auto::Builder::new(TokioExecutor::new());
     http.http1()
         .timer(TokioTimer::new())
@@ -74,11 +80,31 @@ pub async fn serve(gateway: Gateway, listener: TcpListener, tls: Option<Tls>) ->
         .initial_stream_window_size(net::STREAM_WINDOW)
         .initial_connection_window_size(net::CONNECTION_WINDOW)
         .max_concurrent_streams(None);
+    http
+}
+
+fn api(gateway: &Gateway) -> MayflyServer<Gateway> {
+    MayflyServer::new(gateway.clone()).max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+/// A connection to the gRPC API from inside this process. Its calls need a key like any other.
+pub fn pipe(gateway: &Gateway) -> DuplexStream {
+    let (api, (near, far)) = (api(gateway), duplex(PIPE_BYTES));
+    let call = service_fn(move |request: Request<Incoming>| api.clone().call(request));
+    tokio::spawn(async move { drop(http().serve_connection(TokioIo::new(far), call).await) });
+    near
+}
+
+pub async fn serve(gateway: Gateway, listener: TcpListener, tls: Option<Tls>) -> Result<()> {
+    let scheme = if tls.is_some() { "https" } else { "http" };
     let front = Arc::new(Front {
-        ports: Ports::new(gateway.clone(), tls.is_some()),
-        api: MayflyServer::new(gateway).max_decoding_message_size(MAX_REQUEST_BYTES),
+        ports: Ports::new(gateway.clone(), scheme),
+        api: api(&gateway),
+        domain: Arc::clone(&gateway.domain),
+        e2b: e2b::Api::new(gateway),
+        http: http(),
+        scheme,
         tls,
-        http,
     });
     loop {
         match listener.accept().await {
@@ -116,14 +142,23 @@ impl Front {
         peer: IpAddr,
     ) -> Result<Response<Body>, Infallible> {
         let is_grpc = |kind: &HeaderValue| kind.as_bytes().starts_with(b"application/grpc");
-        if let Some(address) = self.ports.address_of(&request) {
-            // Boxed, so that it adds nothing to the future of every call to the API.
-            Ok(Box::pin(self.ports.serve(address, request, peer)).await)
-        } else if request.headers().get(CONTENT_TYPE).is_some_and(is_grpc) {
-            self.api.clone().call(request).await
-        } else {
-            let advice = "this is a Mayfly gateway; `mayfly sandbox url` prints the URL of a port";
-            Ok(plain(StatusCode::NOT_FOUND, advice))
+        let in_header = || request.headers().get(HOST)?.as_bytes().try_into().ok();
+        let authority = request.uri().authority().cloned().or_else(in_header);
+        let authority = authority.unwrap_or(Authority::from_static("localhost"));
+        // These are boxed, so that they add nothing to the future of every call to the gRPC API.
+        match Address::of(&authority, request.headers(), &self.domain) {
+            // Our own tokens reach whatever the guest itself serves on that port.
+            Some(address) if address.port != GUEST_PORT || Credentials::are_in(&request) => {
+                Ok(Box::pin(self.ports.serve(address, request, peer)).await)
+            }
+            None if request.headers().get(CONTENT_TYPE).is_some_and(is_grpc) => {
+                self.api.clone().call(request).await
+            }
+            address => {
+                let origin = Origin(format!("{}://{authority}", self.scheme));
+                let addressed = Addressed(address.map(|address| address.id.to_string()));
+                Box::pin(self.e2b.serve(request, origin, addressed)).await
+            }
         }
     }
 }

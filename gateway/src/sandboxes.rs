@@ -13,12 +13,14 @@ use mayfly_scheduler::format::{Single, Stop};
 use mayfly_scheduler::state::lay_tags;
 use tonic::Status;
 
-use crate::Gateway;
 use crate::auth::Caller;
 use crate::singles::has_ended;
 use crate::workers::Target;
+use crate::{Gateway, settings};
 
 const MAX_PUBLIC_PORTS: usize = 64;
+/// So that whatever woke a sandbox has time to use it.
+const LEAST_WAKE_MS: u64 = 300_000;
 
 fn check_ports(ports: &mut Vec<u32>) -> Result<(), Invalid> {
     ports.sort_unstable();
@@ -48,6 +50,7 @@ impl Gateway {
             tags: lay_tags(Default::default(), request.tags)?,
             pause_at_end: request.pause_at_end,
             public_ports: request.public_ports,
+            settings: request.settings.map_or(Ok(None), settings::resolved)?,
             ..Single::default()
         };
         let key = &request.idempotency_key;
@@ -146,6 +149,23 @@ impl Gateway {
         }
     }
 
+    /// Resumes a sandbox that wakes on use, or waits while another caller does. Says whether it had to.
+    pub async fn wake(&self, caller: &Caller, id: &str) -> Result<bool, Status> {
+        let lifetime_ms = {
+            let state = self.scheduler.state();
+            let single = state.records.singles.get(id).filter(|one| {
+                one.tenant == caller.tenant
+                    && one.settings.iter().any(|settings| settings.wakes_on_use)
+                    && (one.is_resuming || one.paused && !one.will_boot_afresh())
+            });
+            let Some(single) = single else { return Ok(false) };
+            single.lifetime_ms.max(LEAST_WAKE_MS)
+        };
+        let request = ResumeRequest { id: id.into(), lifetime_ms, reboot: false };
+        // Boxed, so that it adds nothing to the future of every command.
+        Box::pin(self.resume_sandbox(caller, request)).await.map(|_| true)
+    }
+
     pub async fn resume_sandbox(
         &self,
         caller: &Caller,
@@ -158,7 +178,7 @@ impl Gateway {
         };
         let mut single = self.record_of(caller, &id).await?;
         if single.paused {
-            single.reboots = request.reboot;
+            single.reboots = request.reboot || single.will_boot_afresh();
             let kernel = self.scheduler.state().records.saved_kernel(&single).to_owned();
             let runnable = self.scheduler.check_resumable(&single, &kernel).await;
             runnable.map_err(|refusal| stays_paused(refusal.code(), refusal.message()))?;

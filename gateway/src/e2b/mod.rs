@@ -6,13 +6,71 @@
 //! /process.*, /files ... ─► guest         by a sandbox's access token
 //! ```
 
-mod auth;
-mod error;
+pub mod auth;
+pub mod error;
 mod guest;
 mod sandboxes;
 mod templates;
+
+use std::convert::Infallible;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::http::header::AUTHORIZATION;
+use axum::response::{IntoResponse, Response};
+use hyper::body::Incoming;
+use tower::ServiceExt;
+
+pub use self::auth::e2b_key;
+use self::error::Error;
+pub use self::templates::Shape;
+use crate::Gateway;
+use crate::listener::plain;
 
 /// Where E2B's clients expect the guest API.
 pub const GUEST_PORT: u16 = 49983;
 /// Where they expect the code interpreter.
 pub const INTERPRETER_PORT: u16 = 49999;
+/// These two address a port where there is no wildcard domain.
+pub const ID_HEADER: &str = "e2b-sandbox-id";
+pub const PORT_HEADER: &str = "e2b-sandbox-port";
+
+/// The sandbox that a request names by its host or its headers.
+#[derive(Clone)]
+pub struct Addressed(pub Option<String>);
+
+/// `scheme://host[:port]`, as the caller wrote it.
+#[derive(Clone)]
+pub struct Origin(pub String);
+
+pub struct Api(Router);
+
+impl Api {
+    pub fn new(gateway: Gateway) -> Self {
+        let routes = sandboxes::routes().merge(templates::routes()).merge(guest::routes());
+        Self(routes.fallback(unknown).method_not_allowed_fallback(unknown).with_state(gateway))
+    }
+
+    pub async fn serve(
+        &self,
+        mut request: Request<Incoming>,
+        origin: Origin,
+        addressed: Addressed,
+    ) -> Result<Response<tonic::body::Body>, Infallible> {
+        request.extensions_mut().insert(origin);
+        request.extensions_mut().insert(addressed);
+        Ok(self.0.clone().oneshot(request).await?.map(tonic::body::Body::new))
+    }
+}
+
+/// An SDK would take a 404 to mean that what it asked for is already gone.
+async fn unknown(request: Request) -> Response {
+    let marks = [auth::KEY_HEADER, AUTHORIZATION.as_str(), ID_HEADER];
+    if !marks.iter().any(|&name| request.headers().contains_key(name)) {
+        let advice = "this is a Mayfly gateway; `mayfly sandbox url` prints the URL of a port";
+        return plain(StatusCode::NOT_FOUND, advice).into_response();
+    }
+    let call = format!("E2B's call {} {:.200}", request.method(), request.uri().path());
+    Error { status: StatusCode::NOT_IMPLEMENTED, ..Error::unsupported(call) }.into_response()
+}

@@ -2,6 +2,7 @@
 
 use mayfly_proto::id;
 use mayfly_proto::limits::{Invalid, PORT_TOKEN_MS};
+use mayfly_proto::public::settings::Exposure;
 use mayfly_proto::public::{PortAccess, PortRequest, Scope};
 use mayfly_proto::unix_ms;
 use mayfly_scheduler::state::State;
@@ -10,6 +11,8 @@ use tonic::Status;
 use super::credentials::Credentials;
 use crate::Gateway;
 use crate::auth::{Caller, identify};
+use crate::e2b::auth::Token::{Access, Traffic};
+use crate::e2b::{GUEST_PORT, INTERPRETER_PORT};
 
 /// Leave to reach one port.
 pub struct Pass {
@@ -26,7 +29,13 @@ pub fn port_number(port: u32) -> Result<u16, Invalid> {
 
 impl Pass {
     /// Its holder still has to find the sandbox among its tenant's.
-    pub fn grant(state: &State, id: &str, port: u16, shown: &Credentials) -> Option<Self> {
+    pub fn grant(
+        state: &State,
+        id: &str,
+        port: u16,
+        target: &str,
+        shown: &Credentials,
+    ) -> Option<Self> {
         let by_token = |token: &String| {
             let key = Token::check(&state.records.secret, id, port, token, unix_ms())?;
             let tenant = state.live_key(key, unix_ms()).ok()?.tenant.clone();
@@ -34,10 +43,13 @@ impl Pass {
         };
         // An API key is not taken from a URL or a cookie, where it would be kept and passed on.
         let by_key = |key: &String| identify(state, &id::digest(key), Scope::Run).ok();
+        let traffic = shown.traffic.as_ref().filter(|_| is_traffic(port, target));
         let caller = public_owner(state, id, port)
             .map(|tenant| Caller { key: String::new(), tenant, scope: Scope::Run })
             .or_else(|| shown.all().find_map(by_token))
-            .or_else(|| shown.header.as_ref().and_then(by_key))?;
+            .or_else(|| shown.header.as_ref().and_then(by_key))
+            .or_else(|| Access.holder(state, id, shown.access.as_ref()?).ok())
+            .or_else(|| Traffic.holder(state, id, traffic?).ok())?;
         Some(Self { caller, id: id.into(), port })
     }
 
@@ -52,8 +64,20 @@ impl Pass {
 }
 
 fn public_owner(state: &State, id: &str, port: u16) -> Option<String> {
-    let sandbox = state.sandbox_view(id)?;
-    sandbox.public_ports.contains(&port.into()).then_some(sandbox.tenant)
+    let single = state.records.singles.get(id)?;
+    let is_open = single.exposure() == Exposure::Open && !runs_code(port);
+    (is_open || single.public_ports.contains(&port.into())).then(|| single.tenant.clone())
+}
+
+fn runs_code(port: u16) -> bool {
+    matches!(port, GUEST_PORT | INTERPRETER_PORT)
+}
+
+/// E2B's interpreter client sends the access token only with code, and not to manage contexts.
+fn is_traffic(port: u16, target: &str) -> bool {
+    let is_plain =
+        || target.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-".contains(&byte));
+    !runs_code(port) || port == INTERPRETER_PORT && target.starts_with("/contexts") && is_plain()
 }
 
 /// `KEY.EXPIRY.SEAL`, where KEY is the id of the API key that asked for it.
@@ -65,7 +89,7 @@ impl Token {
         blake3::keyed_hash(&key, format!("{port}/{id}/{claims}").as_bytes())
     }
 
-    fn issue(secret: &[u8], id: &str, port: u16, key: &str, expires_unix_ms: u64) -> String {
+    pub fn issue(secret: &[u8], id: &str, port: u16, key: &str, expires_unix_ms: u64) -> String {
         let claims = format!("{key}.{expires_unix_ms}");
         format!("{claims}.{}", Self::seal(secret, id, port, &claims))
     }
@@ -110,6 +134,16 @@ impl Gateway {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_traffic_token_runs_no_code() {
+        assert!(is_traffic(8000, "/execute"));
+        assert!(is_traffic(INTERPRETER_PORT, "/contexts/1-a/restart"));
+        for target in ["/execute", "/contexts/../execute", "/contexts/%2e%2e/execute"] {
+            assert!(!is_traffic(INTERPRETER_PORT, target), "{target}");
+        }
+        assert!(!is_traffic(GUEST_PORT, "/contexts"));
+    }
 
     #[test]
     fn a_token_opens_one_port_of_one_sandbox_until_it_expires() {

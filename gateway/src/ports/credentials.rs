@@ -1,6 +1,10 @@
 //! Our credentials, which a guest must neither see nor set.
 
+use hyper::Request;
 use hyper::header::{COOKIE, HeaderMap, HeaderName, HeaderValue, ORIGIN, REFERER, SET_COOKIE};
+
+use crate::e2b::auth::{KEY_HEADER, Token};
+use crate::e2b::{ID_HEADER, PORT_HEADER, e2b_key};
 
 pub const HEADER: &str = "mayfly-token";
 /// Of the query parameter, and of the cookie.
@@ -12,9 +16,19 @@ pub struct Credentials {
     pub query: Option<String>,
     /// A script in another sandbox's page can add one for the whole domain, so all of them are tried.
     cookies: Vec<String>,
+    pub access: Option<String>,
+    pub traffic: Option<String>,
 }
 
 impl Credentials {
+    /// Whether a request seems to have any of Mayfly's own kind.
+    pub fn are_in<B>(request: &Request<B>) -> bool {
+        let mut pairs = request.headers().get_all(COOKIE).iter().flat_map(fields);
+        request.headers().contains_key(HEADER)
+            || request.uri().query().is_some_and(|query| query.contains(NAME))
+            || pairs.any(|pair| is_named(pair, NAME))
+    }
+
     /// Takes them out of a request's headers and its `target`, which is its path and query.
     pub fn take(headers: &mut HeaderMap, target: &mut String, origin: &str) -> Self {
         let header = headers.remove(HEADER).and_then(|token| token.to_str().ok().map(Into::into));
@@ -37,12 +51,38 @@ impl Credentials {
         // HTTP/2 splits them over several lines, and HTTP/1.1 allows only one.
         let theirs = (!theirs.is_empty()).then(|| theirs.join(&b"; "[..]));
         replace(headers, COOKIE, theirs);
-        Self { header, query: take_parameter(target), cookies }
+        let [access, traffic] = [Token::Access, Token::Traffic]
+            .map(|token| take_marked(headers, token.header(), token.prefix()));
+        take_marked(headers, KEY_HEADER, &e2b_key("mf_"));
+        headers.remove(ID_HEADER);
+        headers.remove(PORT_HEADER);
+        Self { header, query: take_parameter(target), cookies, access, traffic }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &String> {
         self.header.iter().chain(&self.query).chain(&self.cookies)
     }
+}
+
+/// Whether a request comes from one of E2B's clients.
+pub fn are_e2b(headers: &HeaderMap) -> bool {
+    headers.contains_key(ID_HEADER)
+        || [Token::Access, Token::Traffic]
+            .iter()
+            .any(|token| headers.get(token.header()).is_some_and(is_marked(token.prefix())))
+}
+
+fn is_marked(prefix: &str) -> impl Fn(&HeaderValue) -> bool {
+    move |value| value.as_bytes().starts_with(prefix.as_bytes())
+}
+
+/// A guest's server may have its own use for a header of this name, so only our values are taken.
+fn take_marked(headers: &mut HeaderMap, name: &'static str, prefix: &str) -> Option<String> {
+    let (ours, theirs): (Vec<_>, Vec<_>) =
+        headers.get_all(name).iter().cloned().partition(is_marked(prefix));
+    let token = text(ours.first()?.as_bytes());
+    replace(headers, HeaderName::from_static(name), theirs.iter().map(|one| one.as_bytes().into()));
+    Some(token)
 }
 
 /// For a token that has been checked.
@@ -129,6 +169,20 @@ mod tests {
             ("referer", "http://own/"),
         ];
         assert_eq!((sent, &*target), (headers(&kept), "/p?q=1&r"));
+    }
+
+    #[test]
+    fn our_tokens_are_taken_out_of_e2bs_headers_and_a_guests_own_are_kept() {
+        let mut sent = headers(&[
+            ("e2b-sandbox-id", "s1"),
+            ("e2b-traffic-access-token", "mft_t"),
+            ("x-access-token", "app"),
+            ("x-access-token", "mfa_a"),
+            ("x-api-key", "e2b_6d665f31"),
+        ]);
+        let taken = Credentials::take(&mut sent, &mut "/".into(), "http://own");
+        assert_eq!([taken.access.unwrap(), taken.traffic.unwrap()], ["mfa_a", "mft_t"]);
+        assert_eq!(sent, headers(&[("x-access-token", "app")]));
     }
 
     #[test]

@@ -18,6 +18,7 @@ use tonic::{Status, Streaming};
 use super::access::{Pass, port_number};
 use crate::Gateway;
 use crate::auth::Caller;
+use crate::calls::is_paused;
 
 /// How long a connection may outlive its pass.
 const RECHECK: Duration = Duration::from_millis(500);
@@ -65,7 +66,13 @@ impl Gateway {
             let from_worker = worker.tunnel(ReceiverStream::new(frames)).await?;
             Ok(from_worker.map(|from_worker| (to_worker, from_worker)))
         };
-        self.call(caller, id, dial).await
+        self.wake(caller, id).await?;
+        match self.call_unless_paused(caller, id, dial).await? {
+            Some((link, _)) => Ok(link),
+            // It was on its way to a pause.
+            None if self.wake(caller, id).await? => self.call(caller, id, dial).await,
+            None => Err(is_paused(id)),
+        }
     }
 
     /// An idle connection must end too, so this can't wait for a frame.

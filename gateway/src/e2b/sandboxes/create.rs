@@ -1,0 +1,241 @@
+//! Making sandboxes: from a template, from a snapshot, and by forking.
+
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::time::Duration;
+
+use axum::http::{HeaderMap, StatusCode};
+use futures_util::future::try_join_all;
+use mayfly_proto::id::new_idempotency_key;
+use mayfly_proto::limits::{DEFAULT_TEMPLATE, require};
+use mayfly_proto::public::{CreateSandboxRequest, ForkRequest, Sandbox, Settings};
+use mayfly_proto::types::{Profile, Spec};
+use mayfly_scheduler::format::Single;
+use mayfly_scheduler::state::State;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+use tonic::Status;
+
+use super::network::Network;
+use super::views::Access;
+use super::{Call, DEFAULT_SECONDS, On, Write, lifetime_ms, refuse_any, snapshots};
+use crate::Gateway;
+use crate::auth::Caller;
+use crate::e2b::error::{Error, Json};
+use crate::e2b::templates;
+
+/// How long a sandbox waits for a worker. The SDKs give up on a request after a minute.
+const QUEUE_PATIENCE: Duration = Duration::from_secs(30);
+const INTERPRETER: &str = "code-interpreter-v1";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct NewSandbox {
+    #[serde(rename = "templateID")]
+    template: String,
+    timeout: Option<u32>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mib: Option<u64>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    /// The guest API takes a token whatever this says.
+    #[serde(rename = "secure")]
+    _secure: Option<bool>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<Network>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    mcp: Option<IgnoredAny>,
+    iam: Option<IgnoredAny>,
+    paused_retention_seconds: Option<IgnoredAny>,
+    volume_mounts: Option<Vec<IgnoredAny>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AutoResume {
+    enabled: bool,
+}
+
+/// Harnesses wait and try again on these words.
+fn too_many(why: &str) -> Status {
+    Status::resource_exhausted(format!(
+        "the maximum number of concurrent sandboxes has been reached: {why}"
+    ))
+}
+
+/// Work that waited for quota would outlast its request, and start with nobody to use it.
+pub fn require_quota(state: &State, caller: &Caller, spec: &Spec) -> Result<(), Status> {
+    if state.is_at_quota(&caller.tenant, spec) {
+        return Err(too_many("the tenant is at its quota"));
+    }
+    Ok(())
+}
+
+/// What E2B's name stands for. A template goes before a snapshot.
+enum Source {
+    Template(String),
+    Snapshot(String, Box<Spec>),
+}
+
+async fn source_of(Call { gateway, caller, .. }: &Call, name: &str) -> Result<Source, Error> {
+    let template = templates::name_of(name);
+    let find = |state: &State| {
+        let own = &state.records.tenants[&caller.tenant];
+        let exists =
+            |name: &&String| *name == DEFAULT_TEMPLATE || own.templates.contains_key(*name);
+        let found = template.as_ref().ok().filter(exists).cloned().map(Source::Template);
+        let snapshot = || {
+            let (id, kept) = snapshots::find(state, caller, name)?;
+            Some(Source::Snapshot(id, kept.spec.clone()?.into()))
+        };
+        found.or_else(snapshot).ok_or_else(|| {
+            let remedy = match name {
+                INTERPRETER => "`mayfly e2b interpreter` builds it",
+                _ => "`Template.build` or `mayfly template build` makes one",
+            };
+            Status::not_found(format!("the template {name:.200?} was not found; {remedy}"))
+        })
+    };
+    Ok(gateway.scheduler.check(find).await?)
+}
+
+pub async fn create(
+    Write(call): Write,
+    headers: HeaderMap,
+    Json(new): Json<NewSandbox>,
+) -> Result<(StatusCode, Json<Access>), Error> {
+    let Call { gateway, caller, .. } = &call;
+    refuse_any([
+        ("mcp", new.mcp.is_some()),
+        ("iam", new.iam.is_some()),
+        ("pausedRetentionSeconds", new.paused_retention_seconds.is_some()),
+        ("volumeMounts", new.volume_mounts.is_some_and(|mounts| !mounts.is_empty())),
+    ])?;
+    let (inward, outward) = new.network.unwrap_or_default().split(new.allow_internet_access)?;
+    let settings = Settings {
+        env: new.env_vars.unwrap_or_default(),
+        wakes_on_use: new.auto_resume.is_some_and(|auto| auto.enabled),
+        resumes_afresh: new.auto_pause_memory == Some(false),
+        ..inward
+    };
+    require(!(settings.wakes_on_use && settings.resumes_afresh), || {
+        "`autoResume` needs the memory that `autoPauseMemory` leaves out".into()
+    })?;
+
+    let (mut spec, snapshot, size) = match source_of(&call, &new.template).await? {
+        Source::Template(template) => {
+            let shape = templates::shape_of(gateway, caller, &template);
+            let (cpus, memory_mib) =
+                (new.cpu_count.unwrap_or(shape.cpus), new.memory_mib.unwrap_or(shape.memory_mib));
+            let spec = Spec { template, cpus, memory_mib, profile: Profile::Root.into(), ..shape };
+            (spec.clone(), String::new(), spec.resolved()?)
+        }
+        Source::Snapshot(id, size) => {
+            require_size(&size, new.cpu_count, new.memory_mib)?;
+            (Spec::default(), id, *size)
+        }
+    };
+    let own_key = headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()));
+    let own_key = own_key.filter(|key| !key.is_empty());
+    let idempotency_key = own_key.as_deref().map_or_else(new_idempotency_key, Into::into);
+    let id = gateway.id_for('s', caller, &idempotency_key)?;
+    let has_room = |state: &State| match state.records.singles.contains_key(&id) {
+        true => Ok(()),
+        false => require_quota(state, caller, &size),
+    };
+    gateway.scheduler.check(has_room).await?;
+    spec.egress = outward.policy(&call).await?;
+
+    let request = CreateSandboxRequest {
+        idempotency_key,
+        spec: Some(spec),
+        lifetime_ms: lifetime_ms(new.timeout.unwrap_or(DEFAULT_SECONDS)),
+        tags: new.metadata.unwrap_or_default(),
+        pause_at_end: new.auto_pause.unwrap_or_default(),
+        snapshot,
+        settings: Some(settings),
+        ..CreateSandboxRequest::default()
+    };
+    // A caller that has a key of its own finds the sandbox again by repeating the request.
+    let unclaimed =
+        Unclaimed(own_key.is_none().then(|| (gateway.clone(), caller.clone(), id.clone())));
+    let sandbox = tokio::select! {
+        created = gateway.create_sandbox(caller, request) => created?,
+        () = stays_queued(gateway, &id) => return Err(too_many("no room came free in time").into()),
+    };
+    call.teach_authority(&sandbox).await?;
+    unclaimed.claim();
+    Ok((StatusCode::CREATED, Json(Access::new(&call, sandbox))))
+}
+
+/// A saved VM goes on at the size that it had.
+pub fn require_size(spec: &Spec, cpus: Option<u32>, memory_mib: Option<u64>) -> Result<(), Error> {
+    if cpus.is_some_and(|cpus| cpus != spec.cpus)
+        || memory_mib.is_some_and(|mib| mib != spec.memory_mib)
+    {
+        return Err(Error::unsupported("changing `cpuCount` or `memoryMB` of a saved sandbox"));
+    }
+    Ok(())
+}
+
+/// One that has a worker is given as long as its start takes.
+async fn stays_queued(gateway: &Gateway, id: &str) {
+    sleep(QUEUE_PATIENCE).await;
+    if !gateway.scheduler.state().records.singles.get(id).is_some_and(Single::is_waiting) {
+        pending().await
+    }
+}
+
+/// Ends a sandbox whose caller never learns its id, as when it hangs up first.
+struct Unclaimed(Option<(Gateway, Caller, String)>);
+
+impl Unclaimed {
+    fn claim(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        let Some((gateway, caller, id)) = self.0.take() else { return };
+        tokio::spawn(async move {
+            gateway.scheduler.barrier().await?;
+            gateway.stop(&caller, &id, "the request that made it was given up").await
+        });
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Fork {
+    timeout: Option<u32>,
+    count: Option<u32>,
+}
+
+/// Either all of the copies start or none does, so no entry is an error.
+#[derive(Serialize)]
+pub struct Forked {
+    sandbox: Access,
+}
+
+pub async fn fork(
+    On { call, id, .. }: On,
+    Json(Fork { timeout, count }): Json<Fork>,
+) -> Result<(StatusCode, Json<Vec<Forked>>), Error> {
+    require(count != Some(0), || "a fork's `count` is at least 1".into())?;
+    let request = ForkRequest {
+        id,
+        count: count.unwrap_or(1),
+        lifetime_ms: lifetime_ms(timeout.unwrap_or(DEFAULT_SECONDS)),
+        ..ForkRequest::default()
+    };
+    let copies = call.gateway.fork_sandbox(&call.caller, request).await?;
+    try_join_all(copies.iter().map(|copy| call.teach_authority(copy))).await?;
+    let forked = |copy: Sandbox| Forked { sandbox: Access::new(&call, copy) };
+    Ok((StatusCode::CREATED, Json(copies.into_iter().map(forked).collect())))
+}
