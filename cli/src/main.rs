@@ -8,6 +8,7 @@ mod daemon;
 mod dev;
 mod doctor;
 mod draft;
+mod e2b;
 mod egress;
 mod files;
 mod inventory;
@@ -53,6 +54,9 @@ enum Cli {
     /// Run a file of tasks, each in a fresh VM
     #[command(subcommand)]
     Batch(batch::Action),
+    /// Point E2B's SDKs at this fleet, and build the template of their code interpreter
+    #[command(subcommand)]
+    E2b(e2b::Action),
     /// Manage tenants, with their keys, grants and quotas
     #[command(subcommand)]
     Tenant(tenant::Action),
@@ -104,6 +108,7 @@ fn main() -> ExitCode {
         Ok(Cli::Snapshot(action)) => as_client(snapshot::run(action)),
         Ok(Cli::Template(action)) => as_client(template::run(action)),
         Ok(Cli::Batch(action)) => as_client(batch::run(action)),
+        Ok(Cli::E2b(action)) => as_client(e2b::run(action)),
         Ok(Cli::Tenant(action)) => as_client(tenant::run(action)),
         Ok(Cli::Secret(action)) => as_client(secret::run(action)),
         Ok(Cli::Audit(args)) => as_client(audit::run(args)),

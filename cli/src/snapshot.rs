@@ -37,6 +37,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
 #[derive(Serialize)]
 struct SnapshotRow {
     id: String,
+    name: String,
     sandbox: String,
     #[serde(flatten)]
     spec: SpecRow,
@@ -49,6 +50,7 @@ impl From<Snapshot> for SnapshotRow {
     fn from(snapshot: Snapshot) -> Self {
         Self {
             id: snapshot.id,
+            name: snapshot.name,
             sandbox: snapshot.sandbox_id,
             spec: snapshot.spec.unwrap_or_default().into(),
             created: units::show_time(snapshot.created_unix_ms),

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use self::fleet::{Fleet, Shape, prepare_host};
 use crate::daemon::upstream::UpstreamOptions;
-use crate::{daemon, files, terminal, units};
+use crate::{daemon, e2b, files, terminal, units};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -88,8 +88,10 @@ pub async fn run(
     let stop = daemon::stop_requested(lifeline)?;
     let live = async {
         prepare_host(&mut shape).await?;
-        let Config { urls, key, .. } = fleet.start(&shape).await?;
-        durable::replace(&env, format!("export MAYFLY_URL={urls}\nexport MAYFLY_API_KEY={key}\n"))?;
+        let config = fleet.start(&shape).await?;
+        let (Config { urls, key, .. }, e2b) = (&config, e2b::exports(&config)?);
+        let exports = format!("export MAYFLY_URL={urls}\nexport MAYFLY_API_KEY={key}\n{e2b}");
+        durable::replace(&env, exports)?;
         terminal::complain(format_args!(
             "the fleet is ready; in another shell, run: . {}",
             env.canonicalize()?.display()

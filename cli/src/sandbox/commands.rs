@@ -140,7 +140,7 @@ struct CommandRow {
 
 impl From<CommandInfo> for CommandRow {
     fn from(
-        CommandInfo { id, argv, started_unix_ms, exit, stored, released }: CommandInfo,
+        CommandInfo { id, argv, started_unix_ms, exit, stored, released, .. }: CommandInfo,
     ) -> Self {
         let stored = stored.unwrap_or_default();
         Self {

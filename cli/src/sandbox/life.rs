@@ -9,13 +9,15 @@ use clap::value_parser;
 use mayfly_client::{Client, millis};
 use mayfly_proto::id::SandboxId;
 use mayfly_proto::public::update_sandbox_request::Ports;
-use mayfly_proto::public::{CreateSandboxRequest, ForkRequest, Sandbox, UpdateSandboxRequest};
+use mayfly_proto::public::{
+    CreateSandboxRequest, ForkRequest, Sandbox, Settings, UpdateSandboxRequest,
+};
 use mayfly_proto::types::Egress;
 
 use super::rows::SandboxRow;
 use crate::egress::EgressOptions;
 use crate::listing::Listing;
-use crate::options::Admission;
+use crate::options::{Admission, variable};
 use crate::{terminal, units};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -37,6 +39,12 @@ pub struct Create {
     /// What happens at the end of its lifetime
     #[arg(long, value_name = "ACTION", value_enum, default_value_t = OnTimeout::Kill)]
     on_timeout: OnTimeout,
+    /// While it is paused, a new command or a request to a port resumes it
+    #[arg(long)]
+    wake_on_use: bool,
+    /// Set a variable for every command; a bare NAME takes its value from here
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable)]
+    env: Vec<(String, String)>,
     /// Something to find it by
     #[arg(long = "tag", value_name = "KEY=VALUE", value_parser = tag)]
     tags: Vec<(String, String)>,
@@ -65,6 +73,11 @@ impl Create {
             pause_at_end: self.on_timeout == OnTimeout::Pause,
             public_ports: self.public,
             snapshot: self.from.unwrap_or_default(),
+            settings: Some(Settings {
+                env: self.env.into_iter().collect(),
+                wakes_on_use: self.wake_on_use,
+                ..Settings::default()
+            }),
         };
         announce(&client.create_sandbox_with(request).await?)
     }
@@ -119,6 +132,7 @@ impl Update {
             tags: self.tags.into_iter().collect(),
             pause_at_end: self.on_timeout.map(|action| action == OnTimeout::Pause),
             public_ports: sets_ports.then_some(Ports { ports: self.public }),
+            resumes_afresh: None,
         };
         Ok(client.update_sandbox(&request).await.map(drop)?)
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use mayfly_proto::public::settings::Exposure;
 use mayfly_proto::public::{Sandbox, SandboxState};
 use mayfly_proto::types::{Egress, Evidence, Spec};
 use serde::Serialize;
@@ -44,7 +45,10 @@ pub struct SandboxRow {
     tags: BTreeMap<String, String>,
     ends: Option<String>,
     on_timeout: &'static str,
+    wakes_on_use: bool,
     public_ports: Vec<u32>,
+    /// Anyone who knows its id reaches its HTTP ports.
+    open_ports: bool,
     saved_bytes: u64,
     kernel: String,
     rebooted: Option<String>,
@@ -59,6 +63,7 @@ struct EvidenceRow {
 impl From<Sandbox> for SandboxRow {
     fn from(sandbox: Sandbox) -> Self {
         let spec = sandbox.spec.clone().unwrap_or_default();
+        let settings = sandbox.settings.clone().unwrap_or_default();
         let Egress { allow, secrets, .. } = spec.egress.clone().unwrap_or_default();
         Self {
             kind: if sandbox.task { "task" } else { "sandbox" },
@@ -85,7 +90,9 @@ impl From<Sandbox> for SandboxRow {
             tags: sandbox.tags,
             ends: (sandbox.ends_unix_ms > 0).then(|| units::show_time(sandbox.ends_unix_ms)),
             on_timeout: if sandbox.pause_at_end { "pause" } else { "kill" },
+            wakes_on_use: settings.wakes_on_use,
             public_ports: sandbox.public_ports,
+            open_ports: settings.exposure() == Exposure::Open,
             saved_bytes: sandbox.saved_bytes,
             kernel: sandbox.kernel,
             rebooted: Some(sandbox.rebooted).filter(|reason| !reason.is_empty()),

@@ -62,6 +62,9 @@ pub enum Action {
         /// For `egress`: the most that its VMs may ask for [default: 0.0.0.0/0, all that is public]
         #[arg(long, value_name = "RULE", value_delimiter = ',')]
         allow: Vec<String>,
+        /// For `egress`: what a sandbox from E2B's API gets unless it says otherwise [default: nothing]
+        #[arg(long, value_name = "RULE", value_delimiter = ',')]
+        default: Vec<String>,
         /// What makes up for the risk, for the inventory
         #[arg(long, value_name = "TEXT")]
         controls: Option<String>,
@@ -150,12 +153,17 @@ pub async fn run(action: Action) -> Result<ExitCode> {
             let tenants = visible(&client, tenant.as_ref()).await?;
             listing.print(&Vec::from_iter(tenants.into_iter().map(UsageRow::from)))?;
         }
-        Action::Grant { tenant, privilege, reason, expires, allow, controls } => {
+        Action::Grant { tenant, privilege, reason, expires, allow, default, controls } => {
+            ensure!(
+                privilege == Privilege::Egress || default.is_empty(),
+                "--default belongs to the `egress` grant"
+            );
             let grant = Grant {
                 privilege: privilege.into(),
                 reason,
                 expires_unix_ms: unix_ms_after(expires),
                 allow: ceiling(privilege, &allow)?,
+                default_allow: canonical(&default)?,
                 controls: controls.unwrap_or_default(),
                 ..Grant::default()
             };

@@ -53,6 +53,7 @@ pub struct GrantRow {
     pub reason: String,
     pub granted_by: String,
     pub allow: Vec<String>,
+    pub default: Vec<String>,
     pub controls: String,
 }
 
@@ -65,6 +66,7 @@ impl From<Grant> for GrantRow {
             reason: grant.reason,
             granted_by: grant.granted_by,
             allow: grant.allow,
+            default: grant.default_allow,
             controls: grant.controls,
         }
     }
