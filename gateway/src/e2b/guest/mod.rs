@@ -11,6 +11,7 @@ mod body;
 mod connect;
 mod download;
 mod filesystem;
+mod form;
 mod input;
 mod operation;
 mod outcome;

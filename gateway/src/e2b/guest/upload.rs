@@ -1,15 +1,10 @@
 //! POST /files: one file as the body, or any number as a form.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-use axum::body::Body;
-use axum::extract::multipart::MultipartError;
-use axum::extract::{FromRequest, Multipart, Request, State};
+use axum::extract::{Request, State};
 use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use futures_util::{Stream, TryStreamExt};
 use mayfly_proto::guest::FileMetadata;
 use mayfly_proto::id::CommandId;
 use mayfly_proto::limits::require;
@@ -18,8 +13,9 @@ use prost::Message;
 use serde_json::{Value, json};
 use tonic::Status;
 
-use super::body::{Pieces, Source};
+use super::body::Source;
 use super::filesystem::{Entry, named};
+use super::form::Form;
 use super::operation::Operation;
 use super::plain_error;
 use super::signature::admit;
@@ -33,8 +29,6 @@ const MAX_METADATA_BYTES: usize = 4096;
 const MAX_FILES: usize = 10_000;
 /// Of the answer, which repeats the guest's text.
 const MAX_ANSWER_BYTES: usize = 32 << 20;
-/// Of a form, between two pieces of contents.
-const MAX_FORM_GAP_BYTES: usize = 4 << 20;
 /// It also ends a write whose gateway has died.
 const TIMEOUT_MS: u64 = 24 * 3_600_000;
 
@@ -72,39 +66,14 @@ async fn receive(gateway: &Gateway, request: Request) -> Result<Vec<Value>, Stat
         upload.write(&path, pieces).await?;
         return Ok(upload.written);
     }
-    let gap = Arc::default();
-    let request = Request::from_parts(head, paced(pieces, Arc::clone(&gap)));
-    let form = Multipart::from_request(request, &()).await;
-    let mut form = form.map_err(|refusal| Status::invalid_argument(refusal.body_text()))?;
-    while let Some(field) = form.next_field().await.map_err(misshapen)? {
-        if field.name() == Some("file") {
-            let path = if path.is_empty() { field.file_name().unwrap_or_default() } else { &path }
-                .to_owned();
-            let contents = field.map_err(misshapen).inspect(|_| gap.store(0, Ordering::Relaxed));
-            upload.write(&path, contents).await?;
+    let mut form = Form::new(head, pieces).await?;
+    while let Some((name, file, contents)) = form.next_field().await? {
+        if name == "file" {
+            upload.write(if path.is_empty() { &file } else { &path }, contents).await?;
         }
     }
     require(!upload.written.is_empty(), || "the form has no field called `file`".into())?;
     Ok(upload.written)
-}
-
-fn misshapen(error: MultipartError) -> Status {
-    Status::invalid_argument(format!("can't use the form: {}", error.body_text()))
-}
-
-/// The parser of forms takes in all that is ready, and keeps it until it has found what it looks for.
-fn paced(pieces: Pieces, gap: Arc<AtomicUsize>) -> Body {
-    let one_at_a_time = pieces.then(|piece| async {
-        tokio::task::yield_now().await;
-        piece
-    });
-    Body::from_stream(one_at_a_time.map(move |piece| {
-        let piece = piece?;
-        require(gap.fetch_add(piece.len(), Ordering::Relaxed) <= MAX_FORM_GAP_BYTES, || {
-            format!("a form has at most {MAX_FORM_GAP_BYTES} bytes between its files")
-        })?;
-        Ok::<_, Status>(piece)
-    }))
 }
 
 fn metadata_of(headers: &HeaderMap) -> Result<Bytes, Status> {
