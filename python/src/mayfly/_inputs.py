@@ -58,8 +58,10 @@ class Blobs:
         payloads: list[tuple[Payload, bytes | str]] = []
         if "stdin" in options:
             payloads.append((inputs.stdin, self._load("stdin", options["stdin"])))
-        folders = []
-        for path, contents in options.get("files", {}).items():
+        files, folders = options.get("files", {}), []
+        if not isinstance(files, Mapping):
+            raise TypeError("files: it takes {path: contents}")
+        for path, contents in files.items():
             if isinstance(contents, os.PathLike) and os.path.isdir(contents):
                 folders.append((path, Path(contents).absolute()))
             else:

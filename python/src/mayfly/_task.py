@@ -90,7 +90,7 @@ def decode_id(id: str) -> str | int:
 
 
 def _list(value: str | Iterable[str]) -> list[str]:
-    return [value] if isinstance(value, str) else list(value)
+    return [value] if isinstance(value, str) else [_text(word) for word in value]
 
 
 def _words(value: str | Iterable[str]) -> list[str]:
@@ -157,8 +157,8 @@ def _fields(table: _Table, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def command_of(argv: Sequence[str], options: Mapping[str, Any]) -> Command:
-    if not argv:
-        raise ValueError("the command is empty")
+    if not argv or not all(isinstance(word, str) for word in argv):
+        raise ValueError("a command is a list of one or more str")
     return Command(argv=argv, **_fields(_COMMAND, options))
 
 

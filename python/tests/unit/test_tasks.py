@@ -35,6 +35,8 @@ def test_sizes_are_binary(text, mib):
         ({"profile": "admin"}, "profile: 'admin' is neither"),
         ({"env": {"A": 1}}, "env: it takes a str"),
         ({"files": {"a.py": 1}}, "a.py: it takes a str, bytes or a Path"),
+        ({"files": ["a.py"]}, "files: it takes {path: contents}"),
+        ({"output": [1]}, "output: it takes a str"),
         ({"secrets": ["api"]}, "name the hosts in `allow`"),
         ({"bandwidth": "1M"}, "name the hosts in `allow`"),
     ],
@@ -50,6 +52,8 @@ def test_other_mistakes_are_named_too():
         Task(["true"], image="alpine")
     with pytest.raises(TypeError, match="list of words"):
         Task("ls -l")
+    with pytest.raises(ValueError, match="one or more str"):
+        encode(Task(["sleep", 1]))
     with pytest.raises(TypeError, match="Task objects"):
         encode(["true"])
     with pytest.raises(ValueError, match="two tasks have the id 0"):
