@@ -83,12 +83,11 @@ enum Source {
 }
 
 async fn source_of(Call { gateway, caller, .. }: &Call, name: &str) -> Result<Source, Error> {
-    let template = templates::name_of(name);
     let find = |state: &State| {
         let own = &state.records.tenants[&caller.tenant];
-        let exists =
-            |name: &&String| *name == DEFAULT_TEMPLATE || own.templates.contains_key(*name);
-        let found = template.as_ref().ok().filter(exists).cloned().map(Source::Template);
+        let exists = |name: &String| name == DEFAULT_TEMPLATE || own.templates.contains_key(name);
+        let found =
+            templates::resolve(state, caller, name).ok().filter(exists).map(Source::Template);
         let snapshot = || {
             let (id, kept) = snapshots::find(state, caller, name)?;
             Some(Source::Snapshot(id, kept.spec.clone()?.into()))
