@@ -19,7 +19,12 @@ fn open() -> Single {
 }
 
 fn secret(name: &str, temporary: bool) -> Op {
-    let secret = Some(Secret { name: name.into(), temporary, ..Secret::default() });
+    let secret = Some(Secret {
+        name: name.into(),
+        hosts: texts(&["api.test"]),
+        temporary,
+        ..Secret::default()
+    });
     let sealed = Some(SealedSecret { secret, ..SealedSecret::default() });
     Op::SetSecret(SetSecret { tenant: "a".into(), sealed })
 }
