@@ -28,6 +28,8 @@ use crate::settings::variables;
 
 /// Of stdout, and again of stderr. E2B's callers can't ask for more.
 const MAX_OUTPUT_BYTES: u64 = 1024 * MIB;
+/// One command may start all that the sandbox runs, as a shell or a daemon does.
+const MAX_PROCESSES: u32 = 8192;
 const FIRST_WORDS_BYTES: usize = 1024;
 const SIGKILL: i32 = 9;
 const SIGTERM: i32 = 15;
@@ -151,6 +153,7 @@ pub async fn start(visit: Visit, request: Request) -> Response {
             cwd: process.cwd.unwrap_or_default(),
             timeout_ms: patience.timeout_ms,
             max_output: MAX_OUTPUT_BYTES,
+            max_processes: MAX_PROCESSES,
             terminal: pty.map(Into::into),
             findable: true,
             tag: tag.unwrap_or_default(),
