@@ -12,7 +12,7 @@ use mayfly_proto::types::Bundle;
 use tar::{EntryType, Header};
 use tokio::runtime::Handle;
 
-use super::build::scratch;
+use super::scratch::scratch;
 
 const MAX_EXPANDED_BYTES: u64 = 4 << 30;
 /// `tar` reads a long name into memory, however long it claims to be.

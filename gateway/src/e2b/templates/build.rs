@@ -1,7 +1,6 @@
 //! Runs one build, as a client of this gateway with the caller's own key.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::journal::{Journal, Order, Reason};
 use super::log::plain;
 use super::name::BuildId;
+use super::scratch::{keep_reserve, scratch};
 use super::steps::{self, Instruction};
 use super::turns::Place;
 use super::{pull, shell};
@@ -52,12 +52,6 @@ pub struct Build {
     pub ready: Option<String>,
     pub no_cache: bool,
     pub layer_checks: Arc<Semaphore>,
-}
-
-/// Not in /tmp, which is often held in memory.
-pub fn scratch() -> Result<File> {
-    let folder = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
-    tempfile::tempfile_in(folder).context("the gateway can't make a temporary file in its TMPDIR")
 }
 
 impl Build {
@@ -94,6 +88,7 @@ impl Build {
             Builder::new(self.client.clone(), options, progress).sharing(self.layer_checks.clone());
         let outcome = tokio::select! {
             outcome = self.build(&builder) => outcome,
+            full = keep_reserve() => full,
             () = stop.cancelled() => Err(anyhow!("the build was stopped")),
             () = sleep(BUILD_LIMIT) => Err(anyhow!("the build took more than two hours")),
         };
@@ -142,10 +137,12 @@ impl Build {
         template.ready_timeout_ms = READY_LIMIT_MS;
         let (first, others) = self.order.names.split_first().context("it has no name")?;
         builder.publish(&first.stored(), template.clone(), &first.source(&self.id)).await?;
-        for name in others {
+        let by_id = first.with_tag(&self.id.to_string())?;
+        for name in others.iter().chain([&by_id]) {
+            let temporary = *name == by_id;
             let (name, source) = (name.stored().to_string(), name.source(&self.id));
             let template = Some(template.clone());
-            let request = PutTemplateRequest { name, template, temporary: false, source };
+            let request = PutTemplateRequest { name, template, temporary, source };
             self.client.put_template(request).await?;
         }
         Ok(())

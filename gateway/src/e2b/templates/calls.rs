@@ -130,13 +130,14 @@ impl Start {
                     || reference.to_string() == "docker.io/e2bdev/base:latest";
                 Ok(if is_ours { Source::Builtin } else { Source::Image(reference, login) })
             }
-            [None, Some(name)] => match &*super::name_of(&name)? {
-                DEFAULT_TEMPLATE => Ok(Source::Builtin),
-                name => {
-                    let template = gateway.template(caller, name)?.template;
-                    Ok(Source::Template(Arc::new(template.unwrap_or_default())))
+            [None, Some(name)] => {
+                let name = super::resolve(&gateway.scheduler.state(), caller, &name)?;
+                if name == DEFAULT_TEMPLATE {
+                    return Ok(Source::Builtin);
                 }
-            },
+                let template = gateway.template(caller, &name)?.template;
+                Ok(Source::Template(Arc::new(template.unwrap_or_default())))
+            }
             _ => Err(Invalid("give one of `fromImage` and `fromTemplate`".into()).into()),
         }
     }

@@ -6,12 +6,13 @@ use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use mayfly_proto::limits::{DEFAULT_TEMPLATE, require};
-use mayfly_proto::public::{NamedTemplate, PutTemplateRequest, Scope};
+use mayfly_proto::public::{PutTemplateRequest, Scope};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::Status;
 
-use super::name::{BuildId, DEFAULT_TAG, Name};
+use super::family::{self, Tagged};
+use super::name::{DEFAULT_TAG, Name};
 use super::{Query, shape_of, timestamp};
 use crate::Gateway;
 use crate::auth::Caller;
@@ -20,33 +21,10 @@ use crate::e2b::{guest, sandboxes};
 
 const PAGE_ITEMS: usize = 100;
 
-struct Tagged {
-    name: Name,
-    build: BuildId,
-    stored: NamedTemplate,
-}
-
-impl From<NamedTemplate> for Tagged {
-    fn from(stored: NamedTemplate) -> Self {
-        let (name, build) = Name::of(&stored);
-        Self { name, build, stored }
-    }
-}
-
-/// Every tag of a name.
-fn family(gateway: &Gateway, caller: &Caller, name: &Name) -> Vec<Tagged> {
-    let (state, stem, id) = (gateway.scheduler.state(), name.stem(), name.id());
-    let near = state.records.tenants[&caller.tenant].templates.range(stem.clone()..);
-    let near = near.take_while(|(stored, _)| stored.starts_with(&stem));
-    let near = near.filter(|(_, alias)| !alias.temporary);
-    let tags = near.map(|(stored, alias)| Tagged::from(state.template_view(stored, alias)));
-    tags.filter(|tagged| tagged.name.id() == id).collect()
-}
-
 /// The tag that a name has, or else all of its tags. There is at least one.
 fn find(gateway: &Gateway, caller: &Caller, text: &str) -> Result<Vec<Tagged>, Error> {
     let name = text.parse()?;
-    let mut tags = family(gateway, caller, &name);
+    let mut tags = family::tags(&gateway.scheduler.state(), caller, &name);
     tags.retain(|tagged| name.written_tag().is_none_or(|tag| tag == tagged.name.tag()));
     if tags.is_empty() {
         return Err(Status::not_found(format!("there is no template {text:?}")).into());
@@ -200,7 +178,10 @@ pub async fn delete(
     let caller = gateway.e2b_caller(&headers, Scope::Run).await?;
     match find(&gateway, &caller, &name) {
         Ok(tags) => {
-            for Tagged { stored, .. } in tags {
+            let name: Name = name.parse()?;
+            let mut recent = family::recent_builds(&gateway.scheduler.state(), &caller, &name);
+            recent.retain(|_| name.written_tag().is_none());
+            for Tagged { stored, .. } in recent.into_iter().chain(tags) {
                 gateway.delete_template(&caller, stored.name).await?;
             }
         }
@@ -224,7 +205,8 @@ pub async fn tag(
 ) -> Result<(StatusCode, Json<Value>), Error> {
     let caller = gateway.e2b_caller(&headers, Scope::Run).await?;
     require(!tags.is_empty(), || "give at least one tag".into())?;
-    let target = Tagged::from(gateway.template(&caller, &super::name_of(&name)?)?);
+    let stored = family::resolve(&gateway.scheduler.state(), &caller, &name)?;
+    let target = Tagged::from(gateway.template(&caller, &stored)?);
     let names = target.name.with_tags(&tags)?;
     for name in &names {
         let (template, source) = (target.stored.template.clone(), name.source(&target.build));

@@ -77,7 +77,7 @@ pub async fn read(
     id: &BuildId,
     offset: usize,
 ) -> Result<Page, Status> {
-    let missing = || Status::not_found(format!("there is no build {id}"));
+    let missing = || Status::not_found(format!("the build {id} was not found"));
     let (pages, silence) = {
         let state = gateway.scheduler.state();
         let entry =

@@ -16,7 +16,7 @@ use mayfly_scheduler::format::Note;
 use mayfly_scheduler::format::command::Op;
 use tokio::net::lookup_host;
 
-use super::build::scratch;
+use super::scratch::scratch;
 use crate::Gateway;
 use crate::auth::Caller;
 

@@ -122,7 +122,7 @@ pub fn translate(
             scope.push(format!("{place}: {title:.200}"), action);
         }
     }
-    scope.push("finalize: open its home and /usr/local to `user`".into(), shell::finish());
+    scope.push("finalize: fit the image for `user`".into(), shell::finish());
     Ok(scope.steps)
 }
 
