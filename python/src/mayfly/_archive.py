@@ -5,6 +5,7 @@ import tarfile
 from collections.abc import Collection, Iterator, Sequence
 
 BLOCK = tarfile.BLOCKSIZE
+END = bytes(BLOCK)
 MAX_NAME_BYTES = 8192
 
 
@@ -30,7 +31,7 @@ def gather(
 def _entries(archive: bytes) -> Iterator[tuple[str, bytes | None]]:
     """`tarfile` reads only the headers, since a sparse file or a pax record could cost it any amount."""
     offset, long_name = 0, None
-    while any(block := archive[offset : offset + BLOCK]):
+    while (block := archive[offset : offset + BLOCK]) != END:
         try:
             header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
         except ValueError as error:

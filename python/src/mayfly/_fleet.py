@@ -45,15 +45,15 @@ class Fleet:
         self._last_good = 0
         self._contacted = False
 
-    async def call(self, method: str, request: Message, reply: type[Reply]) -> Reply:
-        """The call must be safe to repeat."""
+    async def call(self, method: str, request: Message, reply: type[Reply], waits: bool = False) -> Reply:
+        """The call must be safe to repeat. One that `waits` may see many outages before its answer."""
         data = request.SerializeToString()
 
         async def attempt(channel: grpc.aio.Channel) -> Reply:
             call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(SERVICE + method)
             return reply.FromString(await call(data, metadata=self._config.metadata))
 
-        return await self._retry(attempt)
+        return await self._retry(attempt, waits)
 
     async def put_blobs(self, blobs: Blobs, digests: Iterable[str]) -> None:
         async def put(digest: str) -> None:
@@ -121,7 +121,7 @@ class Fleet:
         call = channel.unary_stream(SERVICE + method, type(request).SerializeToString, reply.FromString)
         return call(request, metadata=self._config.metadata)
 
-    async def _retry(self, attempt: Callable[[grpc.aio.Channel], Awaitable[T]]) -> T:
+    async def _retry(self, attempt: Callable[[grpc.aio.Channel], Awaitable[T]], waits: bool = False) -> T:
         self._channels = self._channels or self._config.open_channels()
         current, failures, failing_since, pause = self._last_good, 0, 0.0, FIRST_PAUSE
         while True:
@@ -140,8 +140,8 @@ class Fleet:
 
             now = time.monotonic()
             self._contacted |= channel.get_state() == grpc.ChannelConnectivity.READY
-            # A call that outlived the pings had a live replica, so this is a new outage.
-            if not failures or now - began > 2 * FROZEN_SECONDS:
+            # A wait that outlived the pings had a live replica, so this is a new outage.
+            if not failures or (waits and now - began > 2 * FROZEN_SECONDS):
                 failures, failing_since, pause = 0, now, FIRST_PAUSE
             failures += 1
             patience = self._patience if self._contacted else PATIENCE_BEFORE_CONTACT

@@ -3,8 +3,10 @@
 import os
 import posixpath
 import shutil
+import stat
 import tarfile
 import tempfile
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +20,8 @@ from ._units import MIB
 INLINE_BYTES = 16 << 10
 PIECE_BYTES = 256 << 10
 BLOB_BYTES = 1024 * MIB
+# A file's times are coarse, so they would not show a change that follows another this closely.
+SETTLING_NS = 1_000_000_000
 
 Span = tuple[int, int]
 """Where something starts in a `Scratch`, and where it ends."""
@@ -52,22 +56,27 @@ class Blobs:
         self._scratch = scratch
         self._spans: dict[str, Span] = {}
         self._copied: dict[Hashable, str] = {}
+        # Those of a map's default files, which are not looked at again for each task.
+        self.shared: list[Contents] = []
 
     def fill(self, inputs: Inputs, options: Mapping[str, Any]) -> list[str]:
         """Returns the digests of the blobs that `inputs` then names."""
         payloads: list[tuple[Payload, bytes | str]] = []
         if "stdin" in options:
             payloads.append((inputs.stdin, self._load("stdin", options["stdin"])))
-        files, folders = options.get("files", {}), []
+        files, folders, watched = options.get("files", {}), [], []
         if not isinstance(files, Mapping):
             raise TypeError("files: it takes {path: contents}")
         for path, contents in files.items():
             if isinstance(contents, os.PathLike) and os.path.isdir(contents):
-                folders.append((path, Path(contents).absolute()))
+                folder = Path(contents).absolute()
+                folders.append((path, folder))
+                if contents not in self.shared:
+                    watched += [folder.stat(), *map(os.lstat, folder.rglob("*"))]
             else:
                 payloads.append((inputs.files.add(path=path).contents, self._load(path, contents)))
         if folders:
-            archive = self._copy(tuple(folders), lambda to: _pack(folders, to))
+            archive = self._copy(tuple(folders), watched, lambda to: _pack(folders, to))
             payloads.append((inputs.archive, archive))
 
         digests, room = [], INLINE_BYTES
@@ -95,11 +104,12 @@ class Blobs:
             raise TypeError(f"{name}: it takes a str, bytes or a Path, not {type(contents).__name__}")
         with open(contents, "rb") as file:
             about = os.fstat(file.fileno())
+            if not stat.S_ISREG(about.st_mode):
+                raise ValueError(f"{name}: {contents} is not a plain file")
             _check_size(about.st_size)
             if about.st_size <= MIB:
-                return file.read(BLOB_BYTES + 1)
-            version = (about.st_dev, about.st_ino, about.st_size, about.st_ctime_ns)
-            return self._copy(version, lambda to: shutil.copyfileobj(file, to))
+                return file.read()
+            return self._copy(None, [about], lambda to: shutil.copyfileobj(file, to))
 
     def _keep(self, data: bytes) -> str:
         _check_size(len(data))
@@ -108,16 +118,25 @@ class Blobs:
             self._spans[digest] = self._scratch.append(lambda to: to.write(data))
         return digest
 
-    def _copy(self, source: Hashable, write: Callable[[IO[bytes]], object]) -> str:
-        if source not in self._copied:
-            span, hasher = self._scratch.append(write), blake3()
-            _check_size(span[1] - span[0])
-            for data in self._scratch.read(span):
-                hasher.update(data)
-            digest = self._copied[source] = hasher.hexdigest()
-            if self._spans.setdefault(digest, span) != span:
-                self._scratch.drop(span)
-        return self._copied[source]
+    def _copy(
+        self, places: Hashable, sources: list[os.stat_result], write: Callable[[IO[bytes]], object]
+    ) -> str:
+        """What has been copied before is read again only if its sources may have changed."""
+        versions = [(one.st_dev, one.st_ino, one.st_size, one.st_ctime_ns) for one in sources]
+        key = places, blake3(repr(versions).encode()).digest()
+        if key in self._copied:
+            return self._copied[key]
+        has_settled = all(one.st_ctime_ns < time.time_ns() - SETTLING_NS for one in sources)
+        span, hasher = self._scratch.append(write), blake3()
+        _check_size(span[1] - span[0])
+        for data in self._scratch.read(span):
+            hasher.update(data)
+        digest = hasher.hexdigest()
+        if self._spans.setdefault(digest, span) != span:
+            self._scratch.drop(span)
+        if has_settled:
+            self._copied[key] = digest
+        return digest
 
 
 def _check_size(size: int) -> None:

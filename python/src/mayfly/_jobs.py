@@ -52,7 +52,7 @@ async def run_task(fleet: Fleet, spool: Spool, priority: int, key: str | None) -
 
     await fleet.put_blobs(spool.blobs, part.blobs)
     async with _submitted(submit, cancel) as id:
-        ended = await fleet.call("AwaitTask", SandboxRequest(id=id), TaskResult)
+        ended = await fleet.call("AwaitTask", SandboxRequest(id=id), TaskResult, waits=True)
     return await _fetch(fleet, ended)
 
 

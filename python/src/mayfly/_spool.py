@@ -39,6 +39,7 @@ class Spool:
         self.first_of_shape: list[str | int] = []
 
     def fill(self, tasks: Iterable[Task], defaults: Mapping[str, Any]) -> None:
+        self.blobs.shared = list(dict(defaults.get("files", {})).values())
         ids: set[str | int] = set()
         part, request, size = Part(0), AddTasksRequest(), 0
         for task in tasks:

@@ -40,7 +40,7 @@ def test_plain_files_come_under_the_paths_that_were_asked_for_and_links_are_left
         entry("1/a", b"x"),
         entry("-1", b"x"),
         entry("0/" + "a/" * 5000 + "a", b"x"),
-        entry("0/a", b"x" * 600)[:1000],
+        entry("0/a", b"x" * 2000)[:1000],
         entry("0/a", size=-512),
         entry("0/a", size=1 << 50),
         entry("0/a", kind=tarfile.GNUTYPE_SPARSE),
@@ -51,12 +51,16 @@ def test_plain_files_come_under_the_paths_that_were_asked_for_and_links_are_left
     ids=lambda _: "",
 )
 def test_a_bad_entry_yields_no_file_and_makes_the_output_missing(bad):
-    assert gather(entry("0/good", b"y") + bad, ["out"], []) == ({"out/good": b"y"}, ["out"])
+    assert gather(entry("0/good", b"y") + bad + bytes(512), ["out"], []) == ({"out/good": b"y"}, ["out"])
+
+
+def test_an_archive_that_is_cut_between_entries_is_not_whole():
+    assert gather(entry("0/good", b"y"), ["out"], []) == ({"out/good": b"y"}, ["out"])
 
 
 def test_no_damage_raises_or_names_a_place_outside_the_output():
     chance = random.Random(1)
-    whole = entry("0/a", b"text") + entry("0/" + "b" * 120, b"more")
+    whole = entry("0/a", b"text") + entry("0/" + "b" * 120, b"more") + bytes(1024)
     outcomes = set()
     for _ in range(3000):
         archive = io.BytesIO(whole)

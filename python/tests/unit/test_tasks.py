@@ -1,6 +1,8 @@
+import time
 import tracemalloc
 from contextlib import closing
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -36,6 +38,7 @@ def test_sizes_are_binary(text, mib):
         ({"env": {"A": 1}}, "env: it takes a str"),
         ({"files": {"a.py": 1}}, "a.py: it takes a str, bytes or a Path"),
         ({"files": ["a.py"]}, "files: it takes {path: contents}"),
+        ({"stdin": Path("/dev/null")}, "stdin: /dev/null is not a plain file"),
         ({"output": [1]}, "output: it takes a str"),
         ({"secrets": ["api"]}, "name the hosts in `allow`"),
         ({"bandwidth": "1M"}, "name the hosts in `allow`"),
@@ -82,6 +85,21 @@ def test_the_smallest_inputs_ride_along_and_equal_large_ones_share_a_blob(tmp_pa
     assert [bool(file.contents.blob) for file in task.inputs.files] == [True, False, True, True]
     assert len(spool.parts[0].blobs) == 2
     assert task.inputs.HasField("stdin")
+
+
+@pytest.mark.parametrize("pause", [0, 1.1])
+def test_each_task_gets_a_folder_and_a_large_file_as_they_were_when_it_was_made(tmp_path, pause):
+    def tasks():
+        for letter in b"ab":
+            (tmp_path / "large").write_bytes(bytes([letter]) * (2 << 20))
+            time.sleep(pause)
+            yield from [Task(["true"], files={".": tmp_path}, stdin=tmp_path / "large")] * 2
+
+    with closing(Spool()) as spool:
+        spool.fill(tasks(), {})
+        inputs = [task.inputs for task in spool.request("", spool.parts[0]).tasks]
+    for a, same, b, _ in ([one.archive.blob for one in inputs], [one.stdin.blob for one in inputs]):
+        assert a == same != b
 
 
 def test_a_file_past_the_limit_is_refused_before_it_is_read(tmp_path):
