@@ -142,7 +142,7 @@ impl<'a> Market<'a> {
         shortlist.current = Some((place, given + 1));
         let offer = &mut offers[place];
         offer.room -= spec.resources();
-        if let Some(pool) = offer.pool(spec).filter(|_| !matches!(host, Host::Like(_))) {
+        if let Some(pool) = offer.pool(spec).filter(|_| !matches!(host, Host::Like { .. })) {
             pool.ready = pool.ready.saturating_sub(1);
         }
         Some(offer.number)

@@ -7,13 +7,14 @@ use bytes::Bytes;
 use mayfly_proto::fleet::{FileSpan, Testimony};
 use mayfly_proto::limits::{MAX_REASON_BYTES, MIB};
 use mayfly_proto::public::audit_record::Kind;
+use mayfly_proto::public::settings::Exposure;
 use mayfly_proto::public::{AuditLink, AuditQuery, AuditRecord, AuditTask};
 use mayfly_proto::types::{Evidence, Exit, Spec};
 use prost::Message;
 
 use super::jobs::Job;
 use super::{Effects, JobId, Reply, State};
-use crate::format::{AuditSegment, Batch, Queued, Testify};
+use crate::format::{AuditSegment, Batch, Queued, Single, Testify};
 
 const BLOCK_BYTES: usize = 512 << 10;
 /// Of a `queued` record, so that none makes a block much larger.
@@ -106,6 +107,16 @@ impl WithTask for AuditRecord {
     }
 }
 
+/// Why it booted afresh, if it did, and how others than its tenant can reach it.
+fn describe_start(single: &Single) -> String {
+    let notes = [
+        (!single.rebooted.is_empty()).then_some(&*single.rebooted),
+        (single.exposure() == Exposure::Open).then_some("its ports are open"),
+        single.settings.iter().any(|settings| settings.wakes_on_use).then_some("it wakes on use"),
+    ];
+    Vec::from_iter(notes.into_iter().flatten()).join("; ")
+}
+
 impl State {
     fn record_on(&self, kind: Kind, worker: u32) -> AuditRecord {
         let worker = self.records.workers.get(&worker);
@@ -176,8 +187,8 @@ impl State {
             task = AuditTask::running(command, single.inputs.as_ref());
         }
         task.attempt = job.latest.number;
-        let rebooted = job.single.map_or("", |single| &single.rebooted);
-        self.audit_task(Kind::Started, (id, job), rebooted, task, &mut effects.audit);
+        let detail = job.single.map(describe_start).unwrap_or_default();
+        self.audit_task(Kind::Started, (id, job), &detail, task, &mut effects.audit);
     }
 
     /// For a job that is on no worker, the attempt is zero.

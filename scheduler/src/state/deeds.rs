@@ -81,7 +81,12 @@ impl State {
             }
             Op::DeleteTemplate(one) => deed("delete-template", &one.tenant, &one.name),
             Op::Update(update) => self.job_deed("update", &update.id, &describe(update))?,
-            Op::Resume(resume) => self.job_deed("resume", &resume.id, "")?,
+            Op::Resume(resume) => {
+                let single = self.records.singles.get(&resume.id);
+                let is_woken = key.is_empty() && single.is_some_and(|one| one.settings.is_some());
+                let why = if is_woken { "woken by a request to a public port" } else { "" };
+                self.job_deed("resume", &resume.id, why)?
+            }
             Op::GiveUpResuming(stop) => self.job_deed("stay-paused", &stop.id, &stop.reason)?,
             Op::TakeSnapshot(take) => {
                 deed("snapshot", &take.tenant, &take.id).with_task(&take.source.as_ref()?.id, 0)

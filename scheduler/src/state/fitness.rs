@@ -18,8 +18,11 @@ pub enum Host<'a> {
     Current,
     /// One that serves E2B's guest API.
     ForE2b,
-    /// One that can resume what was saved on this machine.
-    Like(&'a str),
+    /// One that can resume what was saved on this machine, and if asked, serve that API too.
+    Like {
+        machine: &'a str,
+        for_e2b: bool,
+    },
 }
 
 impl Host<'_> {
@@ -34,7 +37,9 @@ impl Host<'_> {
             Self::Any => true,
             Self::Current => !info.machine.is_empty(),
             Self::ForE2b => info.finds_processes,
-            Self::Like(machine) => info.machine == machine,
+            Self::Like { machine, for_e2b } => {
+                info.machine == machine && (!for_e2b || info.finds_processes)
+            }
         }
     }
 }
@@ -43,12 +48,25 @@ impl Single {
     pub fn host(&self) -> Host<'_> {
         match &self.command {
             Some(command) => Host::for_command(command),
-            None if self.boots_disk() => Host::Current,
-            None if !self.machine.is_empty() => Host::Like(&self.machine),
-            None if self.exposure() != Exposure::Private => Host::ForE2b,
+            None if self.boots_disk() => self.host_for_disk(),
+            None if !self.machine.is_empty() => self.host_for_memory(),
+            None if self.is_for_e2b() => Host::ForE2b,
             None if self.pause_at_end || !self.public_ports.is_empty() => Host::Current,
             None => Host::Any,
         }
+    }
+
+    /// An older worker would refuse its commands, and lose track of its processes at the next save.
+    pub fn is_for_e2b(&self) -> bool {
+        self.exposure() != Exposure::Private
+    }
+
+    pub(super) fn host_for_disk(&self) -> Host<'static> {
+        if self.is_for_e2b() { Host::ForE2b } else { Host::Current }
+    }
+
+    pub(super) fn host_for_memory(&self) -> Host<'_> {
+        Host::Like { machine: &self.machine, for_e2b: self.is_for_e2b() }
     }
 
     /// How the fleet ends its wait.
@@ -173,7 +191,7 @@ impl State {
                 }
             }
             _ if !workers().any(|info| is_able(&info)) => match host {
-                Host::Like(_) => "no worker has the CPU model, host kernel and VMM that this VM was saved with; join one that has, or keep only its files with `mayfly sandbox resume --reboot`".into(),
+                Host::Like { .. } => "no worker has the CPU model, host kernel and VMM that this VM was saved with; join one that has, or keep only its files with `mayfly sandbox resume --reboot`".into(),
                 _ => "the fleet's workers have a release that can't run this; upgrade them".into(),
             },
             _ if workers().any(|info| suits(info, spec, host, true)) => {

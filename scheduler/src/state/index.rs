@@ -205,7 +205,9 @@ impl Single {
             Host::Any => {}
             Host::Current => kind.push(0),
             Host::ForE2b => kind.extend([0, 0]),
-            Host::Like(machine) => kind.extend([0].into_iter().chain(machine.bytes())),
+            Host::Like { machine, for_e2b } => {
+                kind.extend([0].into_iter().chain(machine.bytes()).chain(for_e2b.then_some(0)))
+            }
         }
         kind
     }

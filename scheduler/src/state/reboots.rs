@@ -31,7 +31,7 @@ impl State {
         unix_ms: u64,
     ) -> (Host<'a>, Option<String>) {
         match self.has_rollouts().then(|| self.why_reboot(single, kernel, unix_ms)).flatten() {
-            Some(reason) => (Host::Current, Some(reason)),
+            Some(reason) => (single.host_for_disk(), Some(reason)),
             None => (single.host(), None),
         }
     }
@@ -53,7 +53,7 @@ impl State {
             !worker.lost && !(single.is_moving() && (worker.cordoned || worker.upgrading))
         };
         let mut infos = self.records.workers.values().filter(counts).flat_map(|one| &one.info);
-        let host = Host::Like(&single.machine);
+        let host = single.host_for_memory();
         let fits = infos.any(|info| self.records.may_start(info, single.spec(), host, may_emulate));
         (!fits).then(|| {
             "no worker that could take it had the CPU model, host kernel and VMM that it was saved with"

@@ -41,7 +41,7 @@ impl Records {
         info: &'a WorkerInfo,
         host: Host,
     ) -> impl Iterator<Item = (Part, &'a Revocation)> + use<'a> {
-        let boots = !matches!(host, Host::Like(_));
+        let boots = !matches!(host, Host::Like { .. });
         let parts = PARTS.into_iter().filter(move |&part| boots || part != Part::GuestKernel);
         parts.filter_map(|part| Some((part, self.revocation(part, info.version_of(part))?)))
     }

@@ -9,16 +9,27 @@ use tonic::Status;
 
 use super::deeds::deed;
 use super::{Effects, State};
-use crate::format::{SealedSecret, SetSecret};
+use crate::format::{SealedSecret, SetSecret, Tenant};
 
 /// Of one tenant.
 pub(super) const MAX_SECRETS: usize = 1024;
+/// These are counted apart, since every sandbox may have its own.
+const MAX_TEMPORARY: usize = 8192;
 /// A temporary secret is set just before the request that names it.
 const UNNAMED_MS: u64 = 60_000;
 
 impl SealedSecret {
     pub(crate) fn rules(&self) -> &Secret {
         self.secret.as_ref().expect("a secret is set with its rules")
+    }
+}
+
+impl Tenant {
+    /// Says whether there was one.
+    fn remove_secret(&mut self, name: &str) -> bool {
+        let Some(deleted) = self.secrets.remove(name) else { return false };
+        self.deleted_version = self.deleted_version.max(deleted.rules().version);
+        true
     }
 }
 
@@ -44,9 +55,16 @@ impl State {
             known.set_unix_ms = unix_ms;
             return Ok(());
         }
+        let alike = tenant.secrets.values().filter(|one| one.rules().temporary == secret.temporary);
+        let most = if secret.temporary { MAX_TEMPORARY } else { MAX_SECRETS };
         let last_version = match tenant.secrets.get(&secret.name) {
             Some(known) => known.rules().version,
-            None if tenant.secrets.len() < MAX_SECRETS => tenant.deleted_version,
+            None if alike.count() < most => tenant.deleted_version,
+            None if secret.temporary => {
+                return Err(Status::resource_exhausted(format!(
+                    "a tenant's sandboxes add at most {MAX_TEMPORARY} different headers; wait for some to end"
+                )));
+            }
             None => {
                 return Err(Status::resource_exhausted(format!(
                     "a tenant has at most {MAX_SECRETS} secrets; delete one first"
@@ -68,9 +86,7 @@ impl State {
         SecretRequest { tenant: owner, name }: SecretRequest,
         effects: &mut Effects,
     ) -> Result<(), Status> {
-        let tenant = self.tenant_mut(&owner)?;
-        if let Some(deleted) = tenant.secrets.remove(&name) {
-            tenant.deleted_version = tenant.deleted_version.max(deleted.rules().version);
+        if self.tenant_mut(&owner)?.remove_secret(&name) {
             self.forget_unused_keys();
             self.police(&owner, |spec| names(spec, &name), effects);
         }
@@ -100,8 +116,9 @@ impl State {
         let unnamed = unnamed.into_iter().map(|(tenant, name)| (tenant.clone(), name.clone()));
         for (tenant, name) in Vec::from_iter(unnamed) {
             effects.audit.add(deed("delete-secret", &tenant, &name));
-            self.delete_secret(SecretRequest { tenant, name }, effects).expect("tenants stay");
+            self.tenant_mut(&tenant).expect("tenants are never removed").remove_secret(&name);
         }
+        self.forget_unused_keys();
     }
 
     fn forget_unused_keys(&mut self) {

@@ -90,6 +90,42 @@ fn e2bs_sandboxes_go_only_to_workers_that_serve_its_guest_api() {
     fleet.describe(2, |info| info.finds_processes = true);
     ["s", "t"].iter().for_each(|id| fleet.submit(id, open()));
     assert_eq!(fleet.place(), "s@2");
+
+    // The older worker has the same machine, and the only room.
+    fleet.pause_s();
+    assert_eq!(fleet.place(), "t@2");
+    assert_eq!(fleet.resume(), "");
+    fleet.apply(Op::GiveUpResuming(Stop { id: "s".into(), reason: String::new() })).unwrap();
+    fleet.update_s(UpdateSandboxRequest { resumes_afresh: Some(true), ..Default::default() });
+    assert_eq!(fleet.resume(), "");
+    fleet.finish(2, "t");
+    assert_eq!(fleet.place(), "s@2");
+}
+
+#[test]
+fn the_audit_log_says_that_ports_are_open_and_that_a_visitor_woke_the_sandbox() {
+    let mut fleet = Fleet::new(&[1]);
+    fleet.describe(1, |info| info.finds_processes = true);
+    let mut single = open();
+    single.settings.get_or_insert_default().wakes_on_use = true;
+    fleet.submit("s", single);
+    fleet.place();
+    fleet.pause_s();
+    fleet.resume();
+    let details = Vec::from_iter(fleet.audit().into_iter().map(|record| record.detail));
+    for detail in ["its ports are open; it wakes on use", "woken by a request to a public port"] {
+        assert!(details.iter().any(|one| one == detail), "{details:?}");
+    }
+}
+
+#[test]
+fn temporary_secrets_leave_room_for_the_others() {
+    let mut fleet = Fleet::new(&[1]);
+    for number in 0..=secrets::MAX_SECRETS {
+        fleet.apply(secret(&format!("t{number}"), true)).unwrap();
+        let is_kept = fleet.apply(secret(&format!("k{number}"), false)).is_ok();
+        assert_eq!(is_kept, number < secrets::MAX_SECRETS);
+    }
 }
 
 #[test]
