@@ -157,17 +157,26 @@ impl Gateway {
         self.scheduler.submit(&caller.key, submit).await
     }
 
+    /// With no idempotency key, they are new ones each time.
+    pub fn ids_of_fork(
+        &self,
+        caller: &Caller,
+        request: &ForkRequest,
+    ) -> Result<Vec<String>, Status> {
+        let first = self.id_for('s', caller, &request.idempotency_key)?;
+        let sibling =
+            |place| self.scheduler.derive_id('s', &caller.tenant, &format!("{first}/{place}"));
+        let siblings = (1..FORKS.resolve(request.count)?).map(sibling);
+        Ok([first.clone()].into_iter().chain(siblings).collect())
+    }
+
     pub async fn fork_sandbox(
         &self,
         caller: &Caller,
         request: ForkRequest,
     ) -> Result<Vec<Sandbox>, Status> {
-        let first = self.id_for('s', caller, &request.idempotency_key)?;
-        let sibling =
-            |place| self.scheduler.derive_id('s', &caller.tenant, &format!("{first}/{place}"));
-        let count = FORKS.resolve(request.count)?;
-        let ids = Vec::from_iter([first.clone()].into_iter().chain((1..count).map(sibling)));
-        if !self.is_repeat(caller, &first, fingerprint(&request)).await? {
+        let (ids, count) = (self.ids_of_fork(caller, &request)?, FORKS.resolve(request.count)?);
+        if !self.is_repeat(caller, &ids[0], fingerprint(&request)).await? {
             let copy = self.plan_copy(caller, &request).await?;
             self.submit_fork(caller, &request.id, &ids, copy, count).await?;
         }

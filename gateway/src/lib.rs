@@ -19,6 +19,7 @@ mod service;
 mod settings;
 mod singles;
 mod templates;
+mod trust;
 mod versions;
 mod workers;
 

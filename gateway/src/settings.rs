@@ -24,7 +24,7 @@ pub fn variables(id: &str, single: &Single) -> BTreeMap<String, String> {
         ("E2B_SANDBOX_ID", id),
         ("E2B_TEMPLATE_ID", &single.spec().template),
     ];
-    let marks = marks.into_iter().filter(|_| single.exposure() != Exposure::Private);
+    let marks = marks.into_iter().filter(|_| single.is_for_e2b());
     let own = single.settings.iter().flat_map(|settings| settings.env.clone());
     marks.map(|(name, value)| (name.into(), value.into())).chain(own).collect()
 }

@@ -3,7 +3,7 @@
 use axum::response::IntoResponse;
 use hyper::header::{HeaderValue, WWW_AUTHENTICATE};
 use hyper::{Response, StatusCode};
-use mayfly_proto::public::settings::Exposure;
+use mayfly_scheduler::format::Single;
 use mayfly_scheduler::state::State;
 use tonic::body::Body;
 use tonic::{Code, Status};
@@ -20,7 +20,7 @@ pub fn explain(
     status: &Status,
 ) -> Response<Body> {
     let single = state.records.singles.get(id.as_str());
-    let is_for_e2b = single.is_some_and(|single| single.exposure() != Exposure::Private);
+    let is_for_e2b = single.is_some_and(Single::is_for_e2b);
     let code = match status.code() {
         Code::NotFound | Code::Unauthenticated | Code::PermissionDenied => StatusCode::UNAUTHORIZED,
         Code::InvalidArgument => StatusCode::BAD_REQUEST,

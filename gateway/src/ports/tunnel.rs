@@ -19,6 +19,7 @@ use super::access::{Pass, port_number};
 use crate::Gateway;
 use crate::auth::Caller;
 use crate::calls::is_paused;
+use crate::e2b::INTERPRETER_PORT;
 
 /// How long a connection may outlive its pass.
 const RECHECK: Duration = Duration::from_millis(500);
@@ -66,7 +67,10 @@ impl Gateway {
             let from_worker = worker.tunnel(ReceiverStream::new(frames)).await?;
             Ok(from_worker.map(|from_worker| (to_worker, from_worker)))
         };
-        self.wake(caller, id).await?;
+        if self.wake(caller, id).await? && *port == INTERPRETER_PORT {
+            // It may have been given its first secret while it was paused.
+            self.teach_authority(caller, &self.live_sandbox(caller, id).await?).await?;
+        }
         match self.call_unless_paused(caller, id, dial).await? {
             Some((link, _)) => Ok(link),
             // It was on its way to a pause.

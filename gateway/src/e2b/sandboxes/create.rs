@@ -1,8 +1,6 @@
 //! Making sandboxes: from a template, from a snapshot, and by forking.
 
 use std::collections::BTreeMap;
-use std::future::pending;
-use std::time::Duration;
 
 use axum::http::{HeaderMap, StatusCode};
 use futures_util::future::try_join_all;
@@ -10,23 +8,20 @@ use mayfly_proto::id::new_idempotency_key;
 use mayfly_proto::limits::{DEFAULT_TEMPLATE, require};
 use mayfly_proto::public::{CreateSandboxRequest, ForkRequest, Sandbox, Settings};
 use mayfly_proto::types::{Profile, Spec};
-use mayfly_scheduler::format::Single;
 use mayfly_scheduler::state::State;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use tokio::time::sleep;
 use tonic::Status;
 
 use super::network::Network;
+use super::room::{Otherwise, require_quota};
 use super::views::Access;
-use super::{Call, DEFAULT_SECONDS, On, Write, lifetime_ms, refuse_any, snapshots};
-use crate::Gateway;
-use crate::auth::Caller;
+use super::{
+    Call, DEFAULT_SECONDS, On, Write, idempotency_key, lifetime_ms, refuse_any, snapshots,
+};
 use crate::e2b::error::{Error, Json};
 use crate::e2b::templates;
 
-/// How long a sandbox waits for a worker. The SDKs give up on a request after a minute.
-const QUEUE_PATIENCE: Duration = Duration::from_secs(30);
 const INTERPRETER: &str = "code-interpreter-v1";
 
 #[derive(Deserialize)]
@@ -61,19 +56,12 @@ struct AutoResume {
     enabled: bool,
 }
 
-/// Harnesses wait and try again on these words.
-fn too_many(why: &str) -> Status {
-    Status::resource_exhausted(format!(
-        "the maximum number of concurrent sandboxes has been reached: {why}"
-    ))
-}
-
-/// Work that waited for quota would outlast its request, and start with nobody to use it.
-pub fn require_quota(state: &State, caller: &Caller, spec: &Spec) -> Result<(), Status> {
-    if state.is_at_quota(&caller.tenant, spec) {
-        return Err(too_many("the tenant is at its quota"));
+/// The caller's own key, or a new one.
+fn key_and_fate(headers: &HeaderMap) -> (String, Otherwise) {
+    match idempotency_key(headers) {
+        Some(key) => (key, Otherwise::StayQueued),
+        None => (new_idempotency_key(), Otherwise::End),
     }
-    Ok(())
 }
 
 /// What E2B's name stands for. A template goes before a snapshot.
@@ -139,9 +127,7 @@ pub async fn create(
             (Spec::default(), id, *size)
         }
     };
-    let own_key = headers.get("idempotency-key").map(|key| String::from_utf8_lossy(key.as_bytes()));
-    let own_key = own_key.filter(|key| !key.is_empty());
-    let idempotency_key = own_key.as_deref().map_or_else(new_idempotency_key, Into::into);
+    let (idempotency_key, otherwise) = key_and_fate(&headers);
     let id = gateway.id_for('s', caller, &idempotency_key)?;
     let has_room = |state: &State| match state.records.singles.contains_key(&id) {
         true => Ok(()),
@@ -160,15 +146,11 @@ pub async fn create(
         settings: Some(settings),
         ..CreateSandboxRequest::default()
     };
-    // A caller that has a key of its own finds the sandbox again by repeating the request.
-    let unclaimed =
-        Unclaimed(own_key.is_none().then(|| (gateway.clone(), caller.clone(), id.clone())));
-    let sandbox = tokio::select! {
-        created = gateway.create_sandbox(caller, request) => created?,
-        () = stays_queued(gateway, &id) => return Err(too_many("no room came free in time").into()),
+    let start = async {
+        let sandbox = gateway.create_sandbox(caller, request).await?;
+        gateway.teach_authority(caller, &sandbox).await.map(|()| sandbox)
     };
-    call.teach_authority(&sandbox).await?;
-    unclaimed.claim();
+    let sandbox = call.unless_full(vec![id], otherwise, start).await?;
     Ok((StatusCode::CREATED, Json(Access::new(&call, sandbox))))
 }
 
@@ -180,33 +162,6 @@ pub fn require_size(spec: &Spec, cpus: Option<u32>, memory_mib: Option<u64>) -> 
         return Err(Error::unsupported("changing `cpuCount` or `memoryMB` of a saved sandbox"));
     }
     Ok(())
-}
-
-/// One that has a worker is given as long as its start takes.
-async fn stays_queued(gateway: &Gateway, id: &str) {
-    sleep(QUEUE_PATIENCE).await;
-    if !gateway.scheduler.state().records.singles.get(id).is_some_and(Single::is_waiting) {
-        pending().await
-    }
-}
-
-/// Ends a sandbox whose caller never learns its id, as when it hangs up first.
-struct Unclaimed(Option<(Gateway, Caller, String)>);
-
-impl Unclaimed {
-    fn claim(mut self) {
-        self.0 = None;
-    }
-}
-
-impl Drop for Unclaimed {
-    fn drop(&mut self) {
-        let Some((gateway, caller, id)) = self.0.take() else { return };
-        tokio::spawn(async move {
-            gateway.scheduler.barrier().await?;
-            gateway.stop(&caller, &id, "the request that made it was given up").await
-        });
-    }
 }
 
 #[derive(Deserialize)]
@@ -224,17 +179,25 @@ pub struct Forked {
 
 pub async fn fork(
     On { call, id, .. }: On,
+    headers: HeaderMap,
     Json(Fork { timeout, count }): Json<Fork>,
 ) -> Result<(StatusCode, Json<Vec<Forked>>), Error> {
     require(count != Some(0), || "a fork's `count` is at least 1".into())?;
+    let Call { gateway, caller, .. } = &call;
+    let (idempotency_key, otherwise) = key_and_fate(&headers);
     let request = ForkRequest {
         id,
+        idempotency_key,
         count: count.unwrap_or(1),
         lifetime_ms: lifetime_ms(timeout.unwrap_or(DEFAULT_SECONDS)),
         ..ForkRequest::default()
     };
-    let copies = call.gateway.fork_sandbox(&call.caller, request).await?;
-    try_join_all(copies.iter().map(|copy| call.teach_authority(copy))).await?;
+    let start = async {
+        let copies = gateway.fork_sandbox(caller, request.clone()).await?;
+        try_join_all(copies.iter().map(|copy| gateway.teach_authority(caller, copy))).await?;
+        Ok(copies)
+    };
+    let copies = call.unless_full(gateway.ids_of_fork(caller, &request)?, otherwise, start).await?;
     let forked = |copy: Sandbox| Forked { sandbox: Access::new(&call, copy) };
     Ok((StatusCode::CREATED, Json(copies.into_iter().map(forked).collect())))
 }

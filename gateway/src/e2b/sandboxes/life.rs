@@ -5,7 +5,8 @@ use mayfly_proto::public::{ResumeRequest, Sandbox, UpdateSandboxRequest};
 use mayfly_proto::unix_ms;
 use serde::Deserialize;
 
-use super::create::{require_quota, require_size};
+use super::create::require_size;
+use super::room::{Otherwise, require_quota};
 use super::views::Access;
 use super::{Call, DEFAULT_SECONDS, On, lifetime_ms, refuse_any};
 use crate::e2b::error::{Error, Json};
@@ -56,12 +57,15 @@ pub async fn connect(
         call.update(&id, UpdateSandboxRequest { pause_at_end, ..Default::default() }).await?;
     }
     // It only waits for one that is not paused.
-    let request = ResumeRequest { id, lifetime_ms, reboot: asked.memory == Some(false) };
-    let sandbox = gateway.resume_sandbox(caller, request).await?;
+    let request =
+        ResumeRequest { id: id.clone(), lifetime_ms, reboot: asked.memory == Some(false) };
+    let resume = gateway.resume_sandbox(caller, request);
     if single.paused {
-        call.teach_authority(&sandbox).await?;
+        let sandbox = call.unless_full(vec![id], Otherwise::StayPaused, resume).await?;
+        gateway.teach_authority(caller, &sandbox).await?;
         return Ok((StatusCode::CREATED, Json(Access::new(&call, sandbox))));
     }
+    let sandbox = resume.await?;
     call.extend(&sandbox, lifetime_ms).await?;
     Ok((StatusCode::OK, Json(Access::new(&call, sandbox))))
 }

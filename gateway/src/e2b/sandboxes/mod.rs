@@ -7,14 +7,14 @@ mod life;
 mod listing;
 mod metrics;
 mod network;
+mod room;
 mod snapshots;
-mod trust;
 mod views;
 
 use axum::Router;
 use axum::extract::{FromRequestParts, Path};
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode};
 use axum::routing::{get, post, put};
 use mayfly_proto::public::Scope;
 use mayfly_scheduler::format::Single;
@@ -51,6 +51,11 @@ pub fn routes() -> Router<Gateway> {
 /// Zero is at once, and not the default that it is to the gateway's own calls.
 fn lifetime_ms(seconds: u32) -> u64 {
     (u64::from(seconds) * 1000).max(1)
+}
+
+fn idempotency_key(headers: &HeaderMap) -> Option<String> {
+    let key = headers.get("idempotency-key").filter(|key| !key.is_empty())?;
+    Some(String::from_utf8_lossy(key.as_bytes()).into())
 }
 
 /// Takes each option's name, and whether it was asked for.

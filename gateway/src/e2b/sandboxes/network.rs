@@ -105,6 +105,6 @@ pub async fn replace(
     }
     let egress = network.split(None)?.1.policy(&call).await?;
     let sandbox = call.gateway.set_egress(&call.caller, SetEgressRequest { id, egress }).await?;
-    call.teach_authority(&sandbox).await?;
+    call.gateway.teach_authority(&call.caller, &sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -1,6 +1,6 @@
 //! Snapshots, which to E2B are templates: each goes by `NAME:TAG`, or with no name by `ID:default`.
 
-use axum::http::{StatusCode, Uri};
+use axum::http::{HeaderMap, StatusCode, Uri};
 use mayfly_proto::limits::DEFAULT_TEMPLATE;
 use mayfly_proto::public::SnapshotRequest;
 use mayfly_scheduler::format::Snapshot;
@@ -8,7 +8,7 @@ use mayfly_scheduler::state::State;
 use serde::{Deserialize, Serialize};
 
 use super::listing::{Page, Paging, no_such_filter};
-use super::{Call, On};
+use super::{Call, On, idempotency_key};
 use crate::Gateway;
 use crate::auth::Caller;
 use crate::copies::id_of_snapshot;
@@ -62,6 +62,7 @@ pub struct Take {
 
 pub async fn take(
     On { call: Call { gateway, caller, .. }, id, .. }: On,
+    headers: HeaderMap,
     Json(Take { name, memory }): Json<Take>,
 ) -> Result<(StatusCode, Json<Info>), Error> {
     let name = name.filter(|name| !name.is_empty()).map(|name| full_name(&caller, &name));
@@ -73,7 +74,8 @@ pub async fn take(
         }
     }
     let (name, boots_afresh) = (name.unwrap_or_default(), memory == Some(false));
-    let request = SnapshotRequest { id, name, boots_afresh, ..SnapshotRequest::default() };
+    let idempotency_key = idempotency_key(&headers).unwrap_or_default();
+    let request = SnapshotRequest { id, idempotency_key, name, boots_afresh };
     let snapshot = gateway.snapshot_sandbox(&caller, request).await?;
     Ok((StatusCode::CREATED, Json(Info::new(&snapshot.id, &snapshot.name))))
 }

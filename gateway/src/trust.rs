@@ -10,12 +10,12 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::Call;
-use crate::run;
+use crate::auth::Caller;
+use crate::{Gateway, run};
 
-impl Call {
+impl Gateway {
     /// A guest learns of it with its next command, and the code interpreter works without any.
-    pub(super) async fn teach_authority(&self, sandbox: &Sandbox) -> Result<(), Status> {
+    pub async fn teach_authority(&self, caller: &Caller, sandbox: &Sandbox) -> Result<(), Status> {
         let mut policy = sandbox.spec.iter().flat_map(|spec| &spec.egress);
         if sandbox.state() != SandboxState::Running || policy.all(|one| one.secrets.is_empty()) {
             return Ok(());
@@ -29,7 +29,7 @@ impl Call {
         let (sender, frames) = mpsc::channel(2);
         drop(sender.try_send(Frame::Open(Open { target, from: None })));
         let frames = ReceiverStream::new(frames).map(|frame| Ok(RunFrame { frame: Some(frame) }));
-        let mut events = run::start(self.gateway.clone(), self.caller.clone(), frames);
+        let mut events = run::start(self.clone(), caller.clone(), frames);
         while let Some(event) = events.try_next().await? {
             if matches!(event.event, Some(Event::Result(_))) {
                 drop(sender.try_send(Frame::Release(Empty {})));
