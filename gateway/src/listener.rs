@@ -79,7 +79,8 @@ fn http() -> auto::Builder<TokioExecutor> {
         .max_frame_size(net::MAX_FRAME)
         .initial_stream_window_size(net::STREAM_WINDOW)
         .initial_connection_window_size(net::CONNECTION_WINDOW)
-        .max_concurrent_streams(None);
+        // Until a limit is named, httpcore allows itself one stream on a connection.
+        .max_concurrent_streams(u32::MAX);
     http
 }
 
