@@ -61,38 +61,44 @@ class Output:
 
 
 class KernelLink:
-    def __init__(self) -> None:
+    """Its own task sees the kernel through, from its start to its end, whatever callers give up."""
+
+    def __init__(self, nursery: socket.socket, cwd: str) -> None:
         self.sink: Sink = discard
         self.outputs = [Output(name, self.emit) for name in ("stdout", "stderr")]
         self.is_idle = asyncio.Event()
+        self.pid: int | None = None
         # Why it is dead, or about to be.
         self.fate = ""
-
-    async def start(self, nursery: socket.socket, cwd: str) -> None:
         ours, theirs = socket.socketpair()
         fds = [theirs.detach(), *(output.kernel_fd for output in self.outputs)]
         socket.send_fds(nursery, [b"+"], fds)
         for fd in fds:
             os.close(fd)
-        self.reader, self.writer = await asyncio.open_connection(sock=ours, limit=wire.MAX_EVENT_BYTES)
-        self.writer.write(wire.line(cwd))
-        self.pid = int(await self.reader.readline())
-        self.listener = asyncio.create_task(self.listen())
+        self.listener = asyncio.create_task(self.listen(ours, cwd))
 
     async def emit(self, event: bytes) -> None:
         await self.sink(event)
 
-    async def listen(self) -> None:
+    async def listen(self, channel: socket.socket, cwd: str) -> None:
+        reader, self.writer = await asyncio.open_connection(sock=channel, limit=wire.MAX_EVENT_BYTES)
+        self.writer.write(wire.line(cwd))
         followers = [asyncio.create_task(output.follow()) for output in self.outputs]
         ending = "went away"
         with suppress(ConnectionError):
-            while event := await self.reader.readline():
+            while event := await reader.readline():
                 for output in self.outputs:
                     await output.pass_on()
                 if event.startswith(wire.DIED):
                     ending = describe(int(event.removeprefix(wire.DIED)))
                     break
-                if event == wire.END:
+                if self.pid is None and event.rstrip().isdigit():
+                    self.pid = int(event)
+                    if self.fate:
+                        self.signal(signal.SIGKILL)
+                    else:
+                        self.is_idle.set()
+                elif event == wire.END:
                     self.is_idle.set()
                 elif event.endswith(b"}\n"):
                     await self.emit(event)
@@ -107,6 +113,9 @@ class KernelLink:
 
     async def run(self, cell: wire.Cell, sink: Sink) -> None:
         """If it is cancelled, it returns only once the cell has stopped."""
+        await self.is_idle.wait()
+        if self.fate:
+            return
         self.sink = sink
         self.is_idle.clear()
         self.writer.write(wire.line(cell))
@@ -132,8 +141,9 @@ class KernelLink:
             self.signal(signal.SIGKILL)
 
     def signal(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.pid, number)
+        if self.pid is not None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
 
 
 def describe(exit_code: int) -> str:
@@ -153,11 +163,8 @@ class Context:
     def listed(self) -> dict[str, str]:
         return {"id": self.id, "language": "python", "cwd": self.cwd}
 
-    async def prepare(self) -> KernelLink:
-        if self.kernel is None:
-            kernel = KernelLink()
-            await kernel.start(self.nursery, self.cwd)
-            self.kernel = kernel
+    def prepare(self) -> KernelLink:
+        self.kernel = self.kernel or KernelLink(self.nursery, self.cwd)
         return self.kernel
 
     async def run(self, cell: wire.Cell, sink: Sink) -> None:
@@ -165,11 +172,10 @@ class Context:
             if self.kernel and (fate := self.kernel.fate):
                 self.kernel = None
                 await sink(printed("stderr", f"The last kernel {fate}, so its variables are gone.\n"))
-            kernel = await asyncio.shield(self.prepare())
+            kernel = self.prepare()
             if self.is_removed:
                 kernel.kill("was removed")
-            if not kernel.fate:
-                await kernel.run(cell, sink)
+            await kernel.run(cell, sink)
             if kernel.fate:
                 self.kernel = None
                 await sink(wire.error("DeadKernelError", f"the kernel {kernel.fate}; its variables are gone"))

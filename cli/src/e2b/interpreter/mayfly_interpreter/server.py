@@ -115,6 +115,7 @@ class Execute(Handler):
         )
         context = self.contexts.find(given.get("context_id") or "default")
         self.set_header("Content-Type", "application/x-ndjson")
+        self.sending = asyncio.Lock()
         self.running = asyncio.create_task(context.run(cell, self.send))
         # A cell may wait long for its turn, and clients soon give up on a head.
         await self.send(b"")
@@ -123,9 +124,11 @@ class Execute(Handler):
             self.write(wire.END)
 
     async def send(self, event: bytes) -> None:
-        self.write(event)
-        with suppress(StreamClosedError):
-            await self.flush()
+        # Of two flushes at once, Tornado would never end the first.
+        async with self.sending:
+            self.write(event)
+            with suppress(StreamClosedError):
+                await self.flush()
 
     def on_connection_close(self) -> None:
         if self.running:
@@ -158,7 +161,7 @@ async def serve(nursery: socket.socket) -> None:
     if not nursery.recv(1):
         return
     contexts = Contexts(nursery)
-    await contexts.find("default").prepare()
+    await contexts.find("default").prepare().is_idle.wait()
     routes = {
         "/health": Health,
         "/execute": Execute,

@@ -52,7 +52,11 @@ sys.stdout.write("unfinished");"""
     cell = run(code, on_stdout=lambda _: box.files.write("/tmp/heard", ""), timeout=120)
     assert ("".join(cell.logs.stdout), cell.logs.stderr) == ("né\nchild\nmagic\nunfinished", ["trouble\n"])
     assert cell.results == [] and cell.error is None
-    assert "".join(run("print('é' * 2_000_000)").logs.stdout) == "é" * 2_000_000 + "\n"
+
+
+def test_floods_of_both_outputs_at_once_arrive_whole(run):
+    logs = run("!yes é | head -n 500000 & yes ü | head -n 500000 >&2; wait", timeout=120).logs
+    assert ("".join(logs.stdout), "".join(logs.stderr)) == ("é\n" * 500_000, "ü\n" * 500_000)
 
 
 def test_an_error_has_its_name_value_and_traceback(run):
@@ -128,7 +132,7 @@ def test_another_language_is_refused_by_name(box):
             call()
 
 
-@pytest.mark.parametrize("wait", ["while True: pass", "await asyncio.sleep(1000)", "!sleep 1000"])
+@pytest.mark.parametrize("wait", ["while True: pass", "!yes", "await asyncio.sleep(1000)", "!sleep 1000"])
 def test_a_timeout_interrupts_the_cell_and_keeps_the_variables(run, wait):
     run("import asyncio; kept = 1")
     with pytest.raises(TimeoutException):
