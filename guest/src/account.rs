@@ -3,7 +3,6 @@
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use mayfly_proto::process::NO_USER;
 use mayfly_proto::types::Profile;
 use rustix::fs::OFlags;
 
@@ -109,7 +108,7 @@ impl Tables {
         };
         let mut account = listed
             .or_else(unlisted)
-            .with_context(|| format!("{NO_USER} {user:.100?} in /etc/passwd"))?;
+            .with_context(|| format!("there is no user {user:.100?} in /etc/passwd"))?;
         if group.is_empty() {
             let joined = self
                 .groups()

@@ -13,6 +13,7 @@ use anyhow::Result;
 use bytes::{BufMut, Bytes, BytesMut};
 use mayfly_proto::flow::{MAX_CHUNK, WINDOW};
 use mayfly_proto::limits::PROCESSES;
+use mayfly_proto::process::COMPLAINT;
 use mayfly_proto::saturate;
 use mayfly_proto::types::nudge::Nudge;
 use mayfly_proto::types::{Capture, Command, Exit, Outcome, Stream};
@@ -92,7 +93,7 @@ impl Run<'_> {
         Ok(match exit.exit_code {
             Some(0) => None,
             Some(_) => {
-                let cause = complaint.trim().trim_start_matches("mayfly: ");
+                let cause = complaint.trim().trim_start_matches(COMPLAINT);
                 let reason = format!("{otherwise}: {cause}");
                 Some(Exit { reason, ..Exit::with_code(CANNOT_RUN) })
             }

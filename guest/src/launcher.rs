@@ -11,7 +11,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use mayfly_proto::process::NO_FOLDER;
+use mayfly_proto::process::COMPLAINT;
 use mayfly_proto::types::{Builtin, Capture, Command, Profile};
 use prost::Message;
 use rustix::process::{Gid, Uid};
@@ -55,7 +55,7 @@ impl Job {
 
 pub fn main(settings: &[String]) -> ! {
     let status = launch(settings).unwrap_or_else(|error| {
-        eprintln!("mayfly: {error:#}");
+        eprintln!("{COMPLAINT}{error:#}");
         CANNOT_RUN
     });
     std::process::exit(status)
@@ -176,7 +176,7 @@ fn approach(account: &Account) -> Result<()> {
 
 /// Returns only if the program can't be started.
 fn execute(mut command: Command, Account { name, home, .. }: &Account, cwd: &Path) -> Result<i32> {
-    std::env::set_current_dir(cwd).with_context(|| format!("{NO_FOLDER} {}", cwd.display()))?;
+    std::env::set_current_dir(cwd).with_context(|| format!("can't enter {}", cwd.display()))?;
     script::set_aside(&mut command.argv).context("can't keep the script")?;
     let (program, args) = command.argv.split_first().context("the command is empty")?;
     let error = std::process::Command::new(program)

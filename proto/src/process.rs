@@ -8,9 +8,8 @@ pub const MAX_FEED_BYTES: usize = 256 << 10;
 /// What a polled watcher reads for each poll, and prints ahead of its answer.
 pub type PollMark = [u8; 16];
 
-/// How a launcher's complaint starts when it can't take on the command's folder, or its user.
-pub const NO_FOLDER: &str = "can't enter";
-pub const NO_USER: &str = "there is no user";
+/// What a launcher prints first when it can't become the command, and exits with 126.
+pub const COMPLAINT: &str = "mayfly: ";
 
 /// How a worker's refusal of a new command ends while it pauses the sandbox.
 pub const BEING_PAUSED: &str = "is being paused; resume it first";

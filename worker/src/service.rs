@@ -232,6 +232,11 @@ async fn tell(
         events.send(Ok(Event { event: Some(event) })).await.map_err(|_| Status::cancelled(""))
     };
     let mut watcher = spool.progress.subscribe();
+    // A caller that comes back after a restart knows better than the journal.
+    let stored = watcher.borrow().offsets;
+    for stream in OUTPUTS.into_iter().filter(|&stream| told[stream] <= stored[stream]) {
+        spool.note_delivery(stream, told[stream]);
+    }
     loop {
         let progress = watcher.borrow_and_update().clone();
         if progress.released {

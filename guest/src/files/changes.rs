@@ -4,9 +4,10 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use mayfly_proto::guest::FileChange;
 use mayfly_proto::guest::file_report::Report;
+use mayfly_proto::limits::OUTPUT_BYTES;
 use mayfly_proto::process::PollMark;
 use mayfly_proto::types::Empty;
 use rustix::event::{PollFd, PollFlags};
@@ -35,7 +36,14 @@ impl<W: Write> Files<'_, W> {
                 entry: (with_entries && is_there).then(|| entry::of(&path, tables).ok()).flatten(),
             }))
         };
-        let mut print = |bytes: &[u8]| self.out.write_all(bytes).and_then(|()| self.out.flush());
+        // Past a command's limit its output is dropped, and only its end would tell of that.
+        let mut room = OUTPUT_BYTES.default / 2;
+        let mut print = |bytes: &[u8]| -> Result<()> {
+            room = room.saturating_sub(bytes.len() as u64);
+            ensure!(room > 0, "one watcher can report no more changes; start another");
+            self.out.write_all(bytes)?;
+            Ok(self.out.flush()?)
+        };
         let caught_up = framed(Report::CaughtUp(Empty {}));
         print(&caught_up)?;
         if !has("--polled") {

@@ -11,7 +11,7 @@ use mayfly_proto::types::sighting::Kind;
 use mayfly_proto::types::{Command, CommandInfo, Exit, Sighting};
 use tonic::Status;
 
-use super::journal::{CommandRecord, Record};
+use super::journal::{CommandRecord, ProcessRecord, Record};
 use super::processes::Process;
 use super::relay::Job;
 use super::spool::{Progress, Spool};
@@ -75,11 +75,15 @@ impl Sandbox {
         let command = command.filter(|_| exit.is_none());
         let [cancelled, cut] = [&marks.cancelled, &marks.cut]
             .map(|ids| ids.iter().any(|marked| marked == id.as_str()));
-        let pid = marks.pids.get(id.as_str()).copied().unwrap_or_default();
+        let ProcessRecord { pid, outline, delivered } =
+            marks.processes.get(id.as_str()).cloned().unwrap_or_default();
         let progress = Progress { exit, start_us, released, cut, pid, ..Progress::default() };
         let (mut spool, inputs) =
             Spool::new(&self.journal.folder, id.clone(), argv, accepted_unix_us, progress);
-        spool.process = command.as_ref().and_then(Process::of);
+        spool.process = command.as_ref().or(outline.as_ref()).and_then(Process::of);
+        if let Some(process) = &spool.process {
+            *process.delivered.lock() = delivered.unwrap_or_default().into();
+        }
         if !marks.jail.is_empty() {
             spool.recount();
         }

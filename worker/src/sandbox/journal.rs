@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use mayfly_proto::fleet::{Assignment, Ended};
-use mayfly_proto::types::{Command, Evidence, Exit, Saved, Sighting};
+use mayfly_proto::types::{Command, Evidence, Exit, Offsets, Saved, Sighting};
 use parking_lot::Mutex;
 use prost::Message;
 
@@ -76,9 +76,22 @@ pub struct Record {
     /// False if the VM was first booted by a release whose agent would ignore `Command.findable`.
     #[prost(bool, tag = "23")]
     pub finds_processes: bool,
-    /// By command, for those that are findable.
-    #[prost(btree_map = "string, uint32", tag = "24")]
-    pub pids: BTreeMap<String, u32>,
+    /// By command. A later entry replaces an earlier one.
+    #[prost(btree_map = "string, message", tag = "24")]
+    pub processes: BTreeMap<String, ProcessRecord>,
+}
+
+/// Of a findable command that has started.
+#[derive(Clone, Message, PartialEq)]
+pub struct ProcessRecord {
+    #[prost(uint32, tag = "1")]
+    pub pid: u32,
+    /// It outlasts the command, so that its end can still be found.
+    #[prost(message, tag = "2")]
+    pub outline: Option<Command>,
+    /// When its last caller left.
+    #[prost(message, tag = "3")]
+    pub delivered: Option<Offsets>,
 }
 
 #[derive(Clone, Message, PartialEq)]
@@ -118,7 +131,7 @@ impl Journal {
         }
         let mut record = Self::recover(&self.folder)?;
         record.commands.retain(|id, _| is_known(id));
-        record.pids.retain(|id, _| is_known(id));
+        record.processes.retain(|id, _| is_known(id));
         for ids in [&mut record.cancelled, &mut record.cut] {
             ids.retain(|id| is_known(id));
         }

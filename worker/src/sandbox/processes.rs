@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tonic::Status;
 
 use super::Sandbox;
-use super::journal::Record;
+use super::journal::{ProcessRecord, Record};
 use super::spool::Spool;
 use super::turns::Turns;
 
@@ -19,9 +19,8 @@ use super::turns::Turns;
 const MAX_LISTED_BYTES: usize = 16 << 10;
 
 pub struct Process {
-    pub tag: String,
-    /// What a caller must know to talk to it.
-    outline: Command,
+    /// What a caller must know to find it and talk to it.
+    pub outline: Command,
     /// The same with what a listing shows, while it runs.
     details: Mutex<Command>,
     pub delivered: Mutex<PerStream<u64>>,
@@ -43,7 +42,9 @@ impl Process {
         let Command { findable: true, terminal, builtin, open_stdin, .. } = *command else {
             return None;
         };
-        let outline = Command { terminal, builtin, open_stdin, ..Command::default() };
+        let tag = command.tag.clone();
+        let outline =
+            Command { findable: true, tag, terminal, builtin, open_stdin, ..Command::default() };
         let [mut for_argv, mut for_env, mut for_cwd] = [MAX_LISTED_BYTES; 3];
         let whole = |(name, value): (&String, &String)| {
             for_env = for_env.checked_sub(2 * size_of::<String>() + name.len() + value.len())?;
@@ -56,7 +57,6 @@ impl Process {
             ..outline.clone()
         };
         Some(Box::new(Self {
-            tag: command.tag.clone(),
             outline,
             details: details.into(),
             delivered: Mutex::default(),
@@ -70,13 +70,30 @@ impl Process {
     }
 }
 
+impl Spool {
+    pub(super) fn process_record(&self) -> Option<(String, ProcessRecord)> {
+        let (process, pid) = (self.process.as_ref()?, self.progress.borrow().pid);
+        let delivered = Some((*process.delivered.lock()).into());
+        Some((
+            self.id.to_string(),
+            ProcessRecord { pid, outline: Some(process.outline.clone()), delivered },
+        ))
+    }
+}
+
 impl Sandbox {
+    /// If this fails, the agent repeats the pid, and some output may be sent again.
+    fn note_process(&self, spool: &Spool) {
+        if let Some(record) = spool.process_record() {
+            drop(self.journal.append(&Record { processes: [record].into(), ..Record::default() }));
+        }
+    }
+
     /// Only the guest's first word on it counts.
     pub(super) fn note_pid(&self, spool: &Spool, pid: u32) {
         if pid != 0 && spool.process.is_some() && spool.progress.borrow().pid == 0 {
-            let pids = [(spool.id.to_string(), pid)].into();
-            let _the_agent_repeats_it = self.journal.append(&Record { pids, ..Record::default() });
             spool.progress.send_modify(|progress| progress.pid = pid);
+            self.note_process(spool);
         }
     }
 
@@ -88,7 +105,7 @@ impl Sandbox {
             progress.pid != 0
                 && (progress.exit.is_none() || !lists_all && !progress.released)
                 && query.pid.is_none_or(|pid| pid == progress.pid)
-                && query.tag.as_ref().is_none_or(|tag| *tag == process.tag)
+                && query.tag.as_ref().is_none_or(|tag| *tag == process.outline.tag)
         };
         let mut found = Vec::from_iter(self.commands.lock().by_id.values().filter(fits).cloned());
         found.sort_by_cached_key(|it| (it.progress.borrow().exit.is_none(), it.accepted_unix_us));
@@ -129,6 +146,8 @@ impl Sandbox {
         let is_taken = spool.process.as_ref().is_some_and(|it| it.is_taken.load(Ordering::SeqCst));
         if is_taken && *spool.attached.borrow() == 0 {
             self.release(spool);
+        } else if !is_taken {
+            self.note_process(spool);
         }
     }
 }

@@ -202,21 +202,15 @@ impl Sandbox {
     /// A tar archive: what the journal says of the commands, and then their output.
     fn pack_commands(&self) -> Result<impl FnOnce(&mut dyn Write) -> Result<()> + use<>> {
         let commands = self.commands.lock();
-        let Record {
-            commands: mut known,
-            cancelled,
-            cut,
-            authority_key,
-            finds_processes,
-            mut pids,
-            ..
-        } = self.journal.read()?;
+        let Record { commands: mut known, cancelled, cut, authority_key, finds_processes, .. } =
+            self.journal.read()?;
         known.retain(|id, _| id.parse().is_ok_and(|id| commands.by_id.contains_key(&id)));
-        pids.retain(|id, _| known.contains_key(id));
+        let processes =
+            commands.by_id.values().filter_map(|spool| spool.process_record()).collect();
         let record = Record {
             commands: known,
             finds_processes,
-            pids,
+            processes,
             cancelled,
             cut,
             authority_key,
@@ -272,7 +266,7 @@ impl Sandbox {
                 lookups,
                 authority_key,
                 finds_processes,
-                pids,
+                processes,
                 ..
             } = Record::decode(record.as_slice())?;
             Ok(Record {
@@ -282,7 +276,7 @@ impl Sandbox {
                 lookups,
                 authority_key,
                 finds_processes,
-                pids,
+                processes,
                 ..Record::default()
             })
         })

@@ -109,7 +109,11 @@ impl Spool {
             stored: Some(offsets.into()),
             released,
             pid,
-            tag: self.process.as_ref().map(|process| process.tag.clone()).unwrap_or_default(),
+            tag: self
+                .process
+                .as_ref()
+                .map(|process| process.outline.tag.clone())
+                .unwrap_or_default(),
         }
     }
 
@@ -123,8 +127,6 @@ impl Spool {
             for stream in OUTPUTS {
                 progress.offsets[stream] =
                     fs::metadata(self.path(stream)).map_or(0, |meta| meta.len());
-                // Any of it may have been sent, and must not be sent twice.
-                self.note_delivery(stream, progress.offsets[stream]);
             }
         });
     }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use axum::http::header::CONTENT_TYPE;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use mayfly_proto::guest::FileEntry;
 use mayfly_proto::guest::file_entry::Kind;
 use mayfly_proto::guest::file_report::Report;
+use mayfly_proto::limits::require;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tonic::Status;
@@ -51,7 +52,7 @@ pub struct Entry {
     #[serde(skip_serializing_if = "Option::is_none")]
     symlink_target: Option<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub metadata: BTreeMap<String, String>,
+    metadata: BTreeMap<String, String>,
 }
 
 impl From<FileEntry> for Entry {
@@ -123,19 +124,36 @@ pub async fn remove(visit: Visit, Unary(request): Unary<PathRequest>) -> Answer 
 pub async fn list(
     visit: Visit,
     Unary(PathRequest { path, depth }): Unary<PathRequest>,
-) -> Result<impl IntoResponse, Refusal> {
-    let mut listing = Operation::start(&visit, &["list", &path, &depth.max(1).to_string()]).await?;
-    // Kept as text, which is far smaller than a tree of values.
-    let mut text = Vec::from(br#"{"entries":["#);
-    while let report @ Some(_) = listing.next_report().await? {
-        text.extend(text.ends_with(b"}").then_some(b','));
-        serde_json::to_writer(&mut text, &Entry::try_from(report)?).expect("a vector grows");
-        if text.len() > MAX_LISTING_BYTES {
-            let refusal =
-                format!("a listing has at most {MAX_LISTING_BYTES} bytes; ask for less depth");
-            return Err(Status::failed_precondition(refusal).into());
-        }
+) -> Result<Listing, Refusal> {
+    let mut lister = Operation::start(&visit, &["list", &path, &depth.max(1).to_string()]).await?;
+    let mut entries = Listing::of("entries");
+    while let report @ Some(_) = lister.next_report().await? {
+        entries.push(&Entry::try_from(report)?)?;
     }
-    text.extend(b"]}");
-    Ok(([(CONTENT_TYPE, "application/json")], text))
+    Ok(entries)
+}
+
+/// An answer with one array of the guest's. It is kept as text, which is far smaller than a tree.
+pub struct Listing(Vec<u8>);
+
+impl Listing {
+    pub fn of(field: &str) -> Self {
+        Self(format!(r#"{{"{field}":["#).into())
+    }
+
+    pub fn push(&mut self, item: &impl Serialize) -> Result<(), Status> {
+        let Self(text) = self;
+        text.extend((!text.ends_with(b"[")).then_some(b','));
+        serde_json::to_writer(&mut *text, item).expect("a vector grows");
+        Ok(require(text.len() <= MAX_LISTING_BYTES, || {
+            format!("a listing has at most {MAX_LISTING_BYTES} bytes; ask for less depth")
+        })?)
+    }
+}
+
+impl IntoResponse for Listing {
+    fn into_response(mut self) -> Response {
+        self.0.extend(b"]}");
+        ([(CONTENT_TYPE, "application/json")], self.0).into_response()
+    }
 }

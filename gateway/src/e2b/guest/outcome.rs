@@ -2,7 +2,7 @@
 //!
 //! Harnesses turn exit codes and timeouts into rewards, so only the command's own doing becomes one.
 
-use mayfly_proto::process::{CANCELLED, NO_FOLDER, NO_USER};
+use mayfly_proto::process::{CANCELLED, COMPLAINT};
 use mayfly_proto::types::{Exit, Outcome};
 use tonic::{Code, Status};
 
@@ -70,12 +70,8 @@ pub fn judge(id: &str, exit: &Exit, first_words: &[u8]) -> Result<End, Status> {
 /// The agent gives a reason, and a launcher prints one.
 fn why_not_run(exit: &Exit, first_words: &[u8]) -> Option<String> {
     let printed = String::from_utf8_lossy(first_words);
-    let printed = printed
-        .strip_prefix("mayfly: ")
-        .filter(|cause| [NO_FOLDER, NO_USER].iter().any(|start| cause.starts_with(start)));
-    printed
-        .or(Some(&*exit.reason).filter(|reason| !reason.is_empty()))
-        .map(|cause| cause.trim().into())
+    let given = Some(&*exit.reason).filter(|reason| !reason.is_empty());
+    printed.strip_prefix(COMPLAINT).or(given).map(|cause| cause.trim().into())
 }
 
 #[cfg(test)]
@@ -92,7 +88,7 @@ mod tests {
             Ok(End::Exited(126))
         );
         assert_eq!(
-            judged(Exit::with_code(126), "mayfly: can't enter /x"),
+            judged(Exit::with_code(126), "mayfly: there is no group"),
             Err(Code::InvalidArgument)
         );
         assert_eq!(judged(Exit { truncated: true, ..Exit::with_code(0) }, ""), Err(Code::DataLoss));

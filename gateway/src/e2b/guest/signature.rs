@@ -73,10 +73,17 @@ impl Signature {
     /// Returns the sandbox and the token.
     fn search(&self, gateway: &Gateway, only: Option<&str>) -> Option<(String, String)> {
         let (mut keys, state) = (HashMap::<_, Vec<_>>::new(), gateway.scheduler.state());
-        for (id, key) in
-            state.records.keys.iter().filter(|(_, key)| !key.revoked && key.scope() >= Scope::Run)
-        {
-            keys.entry(key.tenant.clone()).or_default().push(id.clone());
+        let tenant = match only {
+            Some(id) => Some(&state.records.singles.get(id)?.tenant),
+            None => None,
+        };
+        for (id, key) in &state.records.keys {
+            if !key.revoked
+                && key.scope() >= Scope::Run
+                && tenant.is_none_or(|it| *it == key.tenant)
+            {
+                keys.entry(key.tenant.clone()).or_default().push(id.clone());
+            }
         }
         let secret = state.records.secret.clone();
         drop(state);

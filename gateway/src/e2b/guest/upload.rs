@@ -34,7 +34,7 @@ const TIMEOUT_MS: u64 = 24 * 3_600_000;
 
 struct Upload {
     visit: Visit,
-    metadata: Bytes,
+    metadata: FileMetadata,
     written: Vec<Value>,
     answer_bytes: usize,
 }
@@ -76,7 +76,7 @@ async fn receive(gateway: &Gateway, request: Request) -> Result<Vec<Value>, Stat
     Ok(upload.written)
 }
 
-fn metadata_of(headers: &HeaderMap) -> Result<Bytes, Status> {
+fn metadata_of(headers: &HeaderMap) -> Result<FileMetadata, Status> {
     let pairs = headers.iter().filter_map(|(name, value)| {
         let key = name.as_str().strip_prefix(METADATA_PREFIX)?;
         Some((key.into(), String::from_utf8_lossy(value.as_bytes()).into()))
@@ -85,7 +85,7 @@ fn metadata_of(headers: &HeaderMap) -> Result<Bytes, Status> {
     require(metadata.encoded_len() <= MAX_METADATA_BYTES, || {
         format!("a file's metadata has at most {MAX_METADATA_BYTES} bytes")
     })?;
-    Ok(metadata.encode_length_delimited_to_vec().into())
+    Ok(metadata)
 }
 
 impl Upload {
@@ -103,7 +103,7 @@ impl Upload {
         let command = Operation::command(&self.visit, &["write", named(path)?]).await?;
         let command = Command { stream_stdin: true, timeout_ms: TIMEOUT_MS, ..command };
         let mut writer = Operation::start_as(&self.visit, CommandId::random(), command);
-        writer.attachment.stdin.push(self.metadata.clone());
+        writer.attachment.stdin.push(self.metadata.encode_length_delimited_to_vec().into());
         let mut has_more = true;
         while !writer.is_over() {
             let takes_more = has_more && writer.attachment.stdin.has_room();
@@ -119,7 +119,8 @@ impl Upload {
                 heard = writer.listen() => heard?,
             }
         }
-        let Entry { name, path, metadata, .. } = writer.finish().await?.try_into()?;
+        let Entry { name, path, .. } = writer.finish().await?.try_into()?;
+        let metadata = &self.metadata.metadata;
         let written = json!({"name": name, "type": "file", "path": path, "metadata": metadata});
         self.answer_bytes += written.to_string().len();
         self.written.push(written);

@@ -3,6 +3,8 @@
 //! A polled watcher is a command that keeps its changes until it is asked, so the guest alone knows
 //! what has been told. Its id is also its tag.
 
+use std::time::Duration;
+
 use axum::extract::Request;
 use axum::response::Response;
 use bytes::Bytes;
@@ -15,20 +17,20 @@ use mayfly_proto::process::PollMark;
 use mayfly_proto::types::{Builtin, Command, CommandInfo};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 use tonic::Status;
 
 use super::attachment::Attachment;
-use super::connect::{Answer, Patience, Unary, only_message};
-use super::filesystem::Entry;
+use super::connect::{Answer, Patience, Refusal, Unary, only_message};
+use super::filesystem::{Entry, Listing};
 use super::input::Sender;
 use super::operation::{Operation, garbled};
 use super::process::Process;
 use super::visit::Visit;
 use crate::e2b::error::Json;
 
-/// Of one poll's changes.
-const MAX_POLL_BYTES: usize = 8 << 20;
-const MAX_POLL_CHANGES: usize = 100_000;
+/// The watcher answers at once, unless its worker has no room for what it prints.
+const POLL_LIMIT: Duration = Duration::from_secs(60);
 
 /// `allowNetworkMounts` changes nothing: no folder is refused for its filesystem.
 #[derive(Default, Deserialize)]
@@ -116,25 +118,24 @@ impl Watcher {
     }
 }
 
-pub async fn poll(visit: Visit, Unary(watcher): Unary<Watcher>) -> Answer {
-    let (info, mark) =
-        (watcher.find(&visit).await?, Bytes::from(random_text(size_of::<PollMark>())));
+pub async fn poll(visit: Visit, Unary(watcher): Unary<Watcher>) -> Result<Listing, Refusal> {
+    let info = watcher.find(&visit).await?;
+    let changes = timeout(POLL_LIMIT, changes_of(&visit, info)).await;
+    Ok(changes.map_err(|_| Status::internal("the watcher does not answer; start another"))??)
+}
+
+async fn changes_of(visit: &Visit, info: CommandInfo) -> Result<Listing, Status> {
+    let mark = Bytes::from(random_text(size_of::<PollMark>()));
     let mut answers =
-        Operation::from(Attachment::join(&visit, &info.id, info.stored.unwrap_or_default()));
-    Sender::new(&visit, &info.id).send(mark.clone(), false).await?;
+        Operation::from(Attachment::join(visit, &info.id, info.stored.unwrap_or_default()));
+    Sender::new(visit, &info.id).send(mark.clone(), false).await?;
     // The answers to other callers' polls may come first.
     answers.skip_past(&mark).await?;
-    let (mut events, mut bytes) = (Vec::new(), 0);
+    let mut events = Listing::of("events");
     loop {
         match answers.next_report().await?.ok_or_else(garbled)? {
-            Report::CaughtUp(_) => return Ok(Json(json!({"events": events}))),
-            _ if bytes > MAX_POLL_BYTES || events.len() == MAX_POLL_CHANGES => {
-                return Err(overflow().into());
-            }
-            report => {
-                bytes += report.encoded_len();
-                events.push(event_of(report)?);
-            }
+            Report::CaughtUp(_) => return Ok(events),
+            report => events.push(&event_of(report)?).map_err(|_| overflow())?,
         }
     }
 }
