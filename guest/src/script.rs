@@ -33,13 +33,16 @@ fn long_script_in(argv: &[String]) -> Option<usize> {
 mod tests {
     use super::*;
 
+    // It starts no shell: a child would briefly hold the files that other tests watch and remove.
     #[test]
-    fn a_long_script_keeps_its_arguments_and_its_exit_code() {
-        let script = format!("text={}\necho $1 ${{#text}} $LINENO; exit 3", "x".repeat(1 << 20));
+    fn a_long_script_is_read_from_a_file_that_it_closes_and_keeps_its_arguments() {
+        let script = "x".repeat(1 << 20);
         let mut argv = ["/bin/bash", "-ec", &script, "name", "first"].map(String::from);
         set_aside(&mut argv).unwrap();
-        let output = std::process::Command::new(&argv[0]).args(&argv[1..]).output().unwrap();
-        assert_eq!((&*output.stdout, output.status.code()), (&b"first 1048576 2\n"[..], Some(3)));
+        let fd = argv[2].strip_prefix(". /dev/fd/").unwrap();
+        let kept = std::fs::read_to_string(format!("/dev/fd/{fd}")).unwrap();
+        assert!(kept == format!("exec {fd}<&-; {script}"));
+        assert_eq!(argv[3..], ["name", "first"]);
     }
 
     #[test]
