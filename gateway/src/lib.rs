@@ -7,6 +7,7 @@ mod auth;
 mod batches;
 mod calls;
 mod copies;
+mod e2b;
 mod egress;
 mod listener;
 mod ports;
@@ -15,8 +16,10 @@ mod rollouts;
 mod run;
 mod sandboxes;
 mod service;
+mod settings;
 mod singles;
 mod templates;
+mod trust;
 mod versions;
 mod workers;
 
@@ -27,6 +30,7 @@ use mayfly_scheduler::Scheduler;
 use mayfly_scheduler::state::short_hash;
 use tokio::net::TcpListener;
 
+pub use e2b::{INTERPRETER_PORT, Shape, e2b_key};
 pub use listener::Tls;
 
 #[derive(Clone)]

@@ -1,6 +1,6 @@
 //! Users and groups, from the image's own tables. The agent is static, so it can't ask NSS.
 
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use mayfly_proto::types::Profile;
@@ -24,6 +24,21 @@ pub struct Account {
     pub home: String,
 }
 
+impl Account {
+    /// Where a path leads from the home, for which `~` also stands. No link is followed.
+    pub fn locate(&self, path: &str) -> PathBuf {
+        let (path, mut place) = (Path::new(path), PathBuf::from(&self.home));
+        for step in path.strip_prefix("~").unwrap_or(path).components() {
+            match step {
+                Component::ParentDir => drop(place.pop()),
+                Component::CurDir => {}
+                step => place.push(step),
+            }
+        }
+        place
+    }
+}
+
 /// Looks up `USER` or `USER:GROUP`, by name or number. As in Docker, a number needs no entry, and
 /// then has group 0.
 pub fn resolve(spec: &str) -> Result<Account> {
@@ -38,13 +53,13 @@ pub fn choose(profile: Profile, asked: &str, image_user: &str) -> Result<Account
     }
 }
 
-struct Tables {
+pub struct Tables {
     passwd: String,
     group: String,
 }
 
 impl Tables {
-    fn read() -> Result<Self> {
+    pub fn read() -> Result<Self> {
         let read = |path| match root::open_plain(path, OFlags::RDONLY) {
             Ok(file) => root::read_table(&file).with_context(|| format!("can't read {path}")),
             Err(_) => Ok(Vec::new()),
@@ -70,6 +85,16 @@ impl Tables {
             let name = fields.next().filter(|name| !name.starts_with('#'))?;
             Some((name, id(fields.nth(1)?)?, fields.next().unwrap_or("")))
         })
+    }
+
+    /// The number itself, if it has no name.
+    pub fn user_name(&self, uid: u32) -> String {
+        self.users().find(|user| user.uid == uid).map_or_else(|| uid.to_string(), |user| user.name)
+    }
+
+    pub fn group_name(&self, gid: u32) -> String {
+        let listed = self.groups().find(|&(_, number, _)| number == gid);
+        listed.map_or_else(|| gid.to_string(), |(name, ..)| name.into())
     }
 
     fn resolve(&self, spec: &str) -> Result<Account> {
@@ -165,6 +190,21 @@ mod tests {
             assert_eq!(show(tables().resolve(spec)), expected);
         }
         assert_eq!(show(empty().resolve("root:root")), "0:0 [] root /root");
+    }
+
+    #[test]
+    fn paths_lead_from_the_home() {
+        let app = tables().resolve("app").unwrap();
+        for (path, place) in [
+            ("", "/srv/app"),
+            ("~", "/srv/app"),
+            ("~/a/", "/srv/app/a"),
+            ("./a/../~b", "/srv/app/~b"),
+            ("../../../etc", "/etc"),
+            ("/tmp//a/.", "/tmp/a"),
+        ] {
+            assert_eq!(app.locate(path).as_os_str(), place);
+        }
     }
 
     #[test]

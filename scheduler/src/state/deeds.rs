@@ -31,6 +31,7 @@ fn describe(update: &UpdateSandboxRequest) -> String {
         (update.lifetime_ms != 0).then(|| format!("lifetime: {} ms", update.lifetime_ms)),
         update.pause_at_end.map(|pauses| format!("pause at end: {pauses}")),
         update.public_ports.as_ref().map(|public| format!("public ports: {:?}", public.ports)),
+        update.resumes_afresh.map(|afresh| format!("resumes afresh: {afresh}")),
         (!update.tags.is_empty()).then(|| format!("tags changed: {}", update.tags.len())),
     ];
     Vec::from_iter(changes.into_iter().flatten()).join("; ")
@@ -70,8 +71,8 @@ impl State {
                 AuditRecord { secret: Some(secret), ..record }
             }
             Op::DeleteSecret(secret) => deed("delete-secret", &secret.tenant, &secret.name),
-            Op::Note(note) if note.id.is_empty() => deed(&note.action, &note.tenant, ""),
-            Op::Note(note) => deed(&note.action, &note.tenant, "").with_task(&note.id, 0),
+            Op::Note(note) if note.id.is_empty() => deed(&note.action, &note.tenant, &note.detail),
+            Op::Note(note) => deed(&note.action, &note.tenant, &note.detail).with_task(&note.id, 0),
             Op::PutTemplate(put) => {
                 let name = &put.request.as_ref()?.name;
                 let (template, template_digest) = (name.clone(), put.digest.clone());
@@ -80,7 +81,12 @@ impl State {
             }
             Op::DeleteTemplate(one) => deed("delete-template", &one.tenant, &one.name),
             Op::Update(update) => self.job_deed("update", &update.id, &describe(update))?,
-            Op::Resume(resume) => self.job_deed("resume", &resume.id, "")?,
+            Op::Resume(resume) => {
+                let single = self.records.singles.get(&resume.id);
+                let is_woken = key.is_empty() && single.is_some_and(|one| one.settings.is_some());
+                let why = if is_woken { "woken by a request to a public port" } else { "" };
+                self.job_deed("resume", &resume.id, why)?
+            }
             Op::GiveUpResuming(stop) => self.job_deed("stay-paused", &stop.id, &stop.reason)?,
             Op::TakeSnapshot(take) => {
                 deed("snapshot", &take.tenant, &take.id).with_task(&take.source.as_ref()?.id, 0)

@@ -2,6 +2,7 @@
 
 use mayfly_proto::limits::DEFAULT_TEMPLATE;
 use mayfly_proto::public::Privilege;
+use mayfly_proto::public::settings::Exposure;
 use mayfly_proto::types::{Command, Isolation, Profile, Resources, Spec, WorkerInfo};
 use tonic::Status;
 
@@ -15,8 +16,13 @@ pub enum Host<'a> {
     Any,
     /// Not the first release, which would ignore part of the request.
     Current,
-    /// One that can resume what was saved on this machine.
-    Like(&'a str),
+    /// One that serves E2B's guest API.
+    ForE2b,
+    /// One that can resume what was saved on this machine, and if asked, serve that API too.
+    Like {
+        machine: &'a str,
+        for_e2b: bool,
+    },
 }
 
 impl Host<'_> {
@@ -30,7 +36,10 @@ impl Host<'_> {
         match self {
             Self::Any => true,
             Self::Current => !info.machine.is_empty(),
-            Self::Like(machine) => info.machine == machine,
+            Self::ForE2b => info.finds_processes,
+            Self::Like { machine, for_e2b } => {
+                info.machine == machine && (!for_e2b || info.finds_processes)
+            }
         }
     }
 }
@@ -39,11 +48,25 @@ impl Single {
     pub fn host(&self) -> Host<'_> {
         match &self.command {
             Some(command) => Host::for_command(command),
-            None if self.boots_disk() => Host::Current,
-            None if !self.machine.is_empty() => Host::Like(&self.machine),
+            None if self.boots_disk() => self.host_for_disk(),
+            None if !self.machine.is_empty() => self.host_for_memory(),
+            None if self.is_for_e2b() => Host::ForE2b,
             None if self.pause_at_end || !self.public_ports.is_empty() => Host::Current,
             None => Host::Any,
         }
+    }
+
+    /// An older worker would refuse its commands, and lose track of its processes at the next save.
+    pub fn is_for_e2b(&self) -> bool {
+        self.exposure() != Exposure::Private
+    }
+
+    pub(super) fn host_for_disk(&self) -> Host<'static> {
+        if self.is_for_e2b() { Host::ForE2b } else { Host::Current }
+    }
+
+    pub(super) fn host_for_memory(&self) -> Host<'_> {
+        Host::Like { machine: &self.machine, for_e2b: self.is_for_e2b() }
     }
 
     /// How the fleet ends its wait.
@@ -168,7 +191,7 @@ impl State {
                 }
             }
             _ if !workers().any(|info| is_able(&info)) => match host {
-                Host::Like(_) => "no worker has the CPU model, host kernel and VMM that this VM was saved with; join one that has, or keep only its files with `mayfly sandbox resume --reboot`".into(),
+                Host::Like { .. } => "no worker has the CPU model, host kernel and VMM that this VM was saved with; join one that has, or keep only its files with `mayfly sandbox resume --reboot`".into(),
                 _ => "the fleet's workers have a release that can't run this; upgrade them".into(),
             },
             _ if workers().any(|info| suits(info, spec, host, true)) => {
