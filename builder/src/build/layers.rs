@@ -8,6 +8,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use mayfly_proto::limits::{MAX_IMAGE_BYTES, MIB};
 use mayfly_proto::types::Bundle;
 use mayfly_proto::types::bundle::Compression;
+use tokio_util::sync::CancellationToken;
 
 use super::Builder;
 use crate::oci::Digest;
@@ -15,7 +16,19 @@ use crate::section::{Packing, Section};
 use crate::{Image, off_thread};
 
 /// Each holds a part of a bundle in memory.
-pub const AT_ONCE: usize = 3;
+const AT_ONCE: usize = 3;
+
+/// Fails once nobody waits for what it is read for.
+struct Until<'a, R>(R, &'a CancellationToken);
+
+impl<R: Read> Read for Until<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.1.is_cancelled() {
+            return Err(io::Error::other("the build has stopped"));
+        }
+        self.0.read(buffer)
+    }
+}
 
 impl Builder {
     pub(super) async fn import(&self, image: &Image) -> Result<Vec<Bundle>> {
@@ -121,24 +134,33 @@ impl Builder {
         bytes: &Section,
         diff_id: Option<&Digest>,
     ) -> Result<Option<String>> {
-        let mut lower = Vec::new();
+        // An image may list one layer any number of times.
+        let (mut lower, mut files) = (Vec::new(), BTreeMap::new());
         for bundle in below {
-            let file = (self.options.scratch)()?;
-            self.client.get_bundle(bundle, &file).await?;
-            lower.push(Section::whole(file)?);
+            if !files.contains_key(&bundle.blobs) {
+                let file = (self.options.scratch)()?;
+                self.client.get_bundle(bundle, &file).await?;
+                files.insert(bundle.blobs.clone(), Section::whole(file)?);
+            }
+            lower.push((bundle.compression(), files[&bundle.blobs].clone()));
         }
-        let (bytes, diff_id) = (bytes.clone(), diff_id.cloned());
-        let permit = self.checks.clone().acquire_owned().await?;
+        let (bytes, diff_id, mut permits) = (bytes.clone(), diff_id.cloned(), Vec::new());
+        for checks in &self.checks {
+            permits.push(checks.clone().acquire_owned().await?);
+        }
+        let abandoned = CancellationToken::new();
+        let _stops_the_thread = abandoned.clone().drop_guard();
         off_thread(move || {
-            let _permit = permit;
-            let mut lower =
-                lower.iter().map(Section::decompressed).collect::<io::Result<Vec<_>>>()?;
-            let mut check = |top: &mut dyn Read| {
-                let layers = lower
-                    .iter_mut()
-                    .map(|layer| layer as &mut dyn Read)
-                    .chain([top as &mut dyn Read]);
-                match mayfly_image::check(layers.map(|layer| (Compression::None, layer))) {
+            let _permits = permits;
+            // As they are stored, so that only one decoder's window is in memory at a time.
+            let check = |top: &mut dyn Read| {
+                let lower = lower.iter().map(|(compression, layer)| {
+                    (*compression, Box::new(layer.clone()) as Box<dyn Read + '_>)
+                });
+                let layers =
+                    lower.chain([(Compression::None, Box::new(top) as Box<dyn Read + '_>)]);
+                let layers = layers.map(|(packing, layer)| (packing, Until(layer, &abandoned)));
+                match mayfly_image::check(layers) {
                     Ok(()) => Ok(None),
                     Err(mayfly_image::Error::Refused(why)) => Ok(Some(why)),
                     Err(error) => Err(anyhow::Error::new(error).context("it can't be unpacked")),

@@ -56,18 +56,18 @@ pub struct Builder {
     /// Sandboxes that have been asked for, and not yet killed.
     sandboxes: AtomicUsize,
     task: Mutex<Option<Canceller>>,
-    checks: Arc<Semaphore>,
+    checks: Vec<Arc<Semaphore>>,
 }
 
 impl Builder {
     pub fn new(client: Client, options: Options, progress: mpsc::Sender<Progress>) -> Self {
         let (sandboxes, task) = Default::default();
-        let checks = Arc::new(Semaphore::new(layers::AT_ONCE));
+        let checks = Vec::new();
         Self { client, options, progress, id: random_text(20), sandboxes, task, checks }
     }
 
-    /// Checking a hostile layer can take 1 GiB of memory. Each check holds one of these permits.
-    pub fn sharing(self, checks: Arc<Semaphore>) -> Self {
+    /// Checking a hostile layer can take 1 GiB of memory. Each check holds a permit of all these.
+    pub fn sharing(self, checks: Vec<Arc<Semaphore>>) -> Self {
         Self { checks, ..self }
     }
 

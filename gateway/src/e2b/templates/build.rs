@@ -9,7 +9,7 @@ use mayfly_builder::recipe::{Base, Recipe, Stage};
 use mayfly_builder::{Builder, Failed, Login, Options, Progress, Reference};
 use mayfly_client::Client;
 use mayfly_proto::public::PutTemplateRequest;
-use mayfly_proto::types::{Bundle, Exit, ImageConfig, Outcome, Profile, Spec, Template};
+use mayfly_proto::types::{Bundle, Exit, ImageConfig, Outcome, Spec, Template};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::sleep;
@@ -45,13 +45,14 @@ pub struct Build {
     pub client: Client,
     pub id: BuildId,
     pub order: Order,
+    pub spec: Spec,
     pub source: Source,
     pub instructions: Vec<Instruction>,
     pub uploads: BTreeMap<String, Bundle>,
     pub start: Option<String>,
     pub ready: Option<String>,
     pub no_cache: bool,
-    pub layer_checks: Arc<Semaphore>,
+    pub layer_checks: Vec<Arc<Semaphore>>,
 }
 
 impl Build {
@@ -81,8 +82,7 @@ impl Build {
         progress: mpsc::Sender<Progress>,
         stop: CancellationToken,
     ) -> Result<()> {
-        let egress = self.gateway.default_egress(&self.caller);
-        let spec = Spec { profile: Profile::Root.into(), egress, ..self.order.shape.spec() };
+        let spec = self.spec.clone();
         let options = Options { spec, step_timeout: STEP_LIMIT, no_cache: self.no_cache, scratch };
         let builder =
             Builder::new(self.client.clone(), options, progress).sharing(self.layer_checks.clone());

@@ -9,6 +9,8 @@ use mayfly_builder::{Login, Reference};
 use mayfly_client::Client;
 use mayfly_proto::limits::{DEFAULT_TEMPLATE, Invalid, require};
 use mayfly_proto::public::Scope;
+use mayfly_proto::types::{Profile, Spec};
+use mayfly_scheduler::format::Single;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::Status;
@@ -18,7 +20,7 @@ use super::journal::{self, Journal, Order, Page, Phase};
 use super::name::{BuildId, DEFAULT_TAG, Name};
 use super::shape::Shape;
 use super::steps::{Instruction, Written};
-use super::{Query, Room, timestamp};
+use super::{Query, Room, Runner, timestamp};
 use crate::auth::Caller;
 use crate::e2b::auth::api_key;
 use crate::e2b::error::{Error, Json};
@@ -29,7 +31,7 @@ const DEFAULT_SHAPE: Shape = Shape { cpus: 2, memory_mib: 1024, disk_mib: 4096 }
 const MAX_STEPS: usize = 512;
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Request {
     name: Option<String>,
     alias: Option<String>,
@@ -63,10 +65,10 @@ impl Request {
 
 pub async fn request(
     State(gateway): State<Gateway>,
-    headers: HeaderMap,
+    Runner(caller): Runner,
     Json(request): Json<Request>,
 ) -> Result<(StatusCode, Json<Value>), Error> {
-    let (caller, shape) = (gateway.e2b_caller(&headers, Scope::Run).await?, request.shape()?);
+    let shape = request.shape()?;
     let name: Name = request.name.or(request.alias).unwrap_or_default().parse()?;
     let mut tags = Vec::from_iter(name.written_tag().map(String::from));
     tags.extend(request.tags.into_iter().flatten());
@@ -87,7 +89,7 @@ pub async fn request(
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Start {
     from_image: Option<String>,
     from_template: Option<String>,
@@ -166,9 +168,10 @@ pub async fn start(
     Path(path): Path<(String, String)>,
     Extension(room): Extension<Arc<Room>>,
     headers: HeaderMap,
+    Runner(caller): Runner,
     Json(start): Json<Start>,
 ) -> Result<StatusCode, Error> {
-    let caller = gateway.e2b_caller(&headers, Scope::Run).await?;
+    let _starting = room.starting.lock().await;
     let (id, Page { order, phase, .. }) = find(&gateway, &caller, &path, usize::MAX).await?;
     if phase != Phase::Waiting {
         return Err(Status::already_exists(format!("the build {id} can't start again")).into());
@@ -184,6 +187,11 @@ pub async fn start(
             format!("the files of step {number} have not been uploaded")
         })?;
     }
+    // Nothing is pulled for a tenant that could not run the steps.
+    let egress = gateway.default_egress(&caller);
+    let spec = Spec { profile: Profile::Root.into(), egress, ..order.shape.spec() }.resolved()?;
+    let vm = Single { spec: Some(spec.clone()), ..Single::default() };
+    gateway.scheduler.check_runnable(&caller.tenant, &spec, vm.host()).await?;
     let own = gateway.clone();
     let client = Client::piped(&api_key(&headers)?, move || listener::pipe(&own));
     let place = room.builds.join(&caller.tenant)?;
@@ -193,13 +201,14 @@ pub async fn start(
         caller: caller.clone(),
         id: id.clone(),
         order: order.clone(),
+        spec,
         source,
         instructions,
         uploads,
         start: given(&start.start_cmd),
         ready: given(&start.ready_cmd),
         no_cache: start.force.unwrap_or_default(),
-        layer_checks: room.layer_checks.clone(),
+        layer_checks: room.layer_checks.join(&caller.tenant)?.semaphores(),
     };
     let journal = Journal::begin(gateway, caller, &id, order, Phase::Building).await?;
     tokio::spawn(build.run(place, journal));

@@ -13,7 +13,7 @@ use tonic::Status;
 
 use super::family::{self, Tagged};
 use super::name::{DEFAULT_TAG, Name};
-use super::{Query, shape_of, timestamp};
+use super::{Query, Runner, shape_of, timestamp};
 use crate::Gateway;
 use crate::auth::Caller;
 use crate::e2b::error::{Error, Json};
@@ -192,6 +192,7 @@ pub async fn delete(
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Tagging {
     #[serde(alias = "target")]
     name: String,
@@ -200,10 +201,9 @@ pub struct Tagging {
 
 pub async fn tag(
     State(gateway): State<Gateway>,
-    headers: HeaderMap,
+    Runner(caller): Runner,
     Json(Tagging { name, tags }): Json<Tagging>,
 ) -> Result<(StatusCode, Json<Value>), Error> {
-    let caller = gateway.e2b_caller(&headers, Scope::Run).await?;
     require(!tags.is_empty(), || "give at least one tag".into())?;
     let stored = family::resolve(&gateway.scheduler.state(), &caller, &name)?;
     let target = Tagged::from(gateway.template(&caller, &stored)?);
@@ -220,10 +220,9 @@ pub async fn tag(
 
 pub async fn untag(
     State(gateway): State<Gateway>,
-    headers: HeaderMap,
+    Runner(caller): Runner,
     Json(Tagging { name, tags }): Json<Tagging>,
 ) -> Result<StatusCode, Error> {
-    let caller = gateway.e2b_caller(&headers, Scope::Run).await?;
     for name in find(&gateway, &caller, &name)?[0].name.with_tags(&tags)? {
         gateway.delete_template(&caller, name.stored().to_string()).await?;
     }

@@ -30,8 +30,9 @@ use axum::extract::{DefaultBodyLimit, FromRequestParts};
 use axum::http::request::Parts;
 use axum::routing::{delete, get, post};
 use axum::{Extension, Router};
+use mayfly_proto::public::Scope;
 use serde::de::DeserializeOwned;
-use tokio::sync::Semaphore;
+use tokio::sync::Mutex;
 
 pub use self::family::resolve;
 pub use self::name::name_of;
@@ -39,6 +40,7 @@ pub use self::shape::{Shape, shape_of};
 use self::turns::{Share, Turns};
 use super::error::Error;
 use crate::Gateway;
+use crate::auth::Caller;
 
 /// A build that waits for its turn holds its steps in memory.
 const MAX_STEPS_BYTES: usize = 1 << 20;
@@ -47,7 +49,9 @@ const MAX_STEPS_BYTES: usize = 1 << 20;
 struct Room {
     builds: Turns,
     uploads: Turns,
-    layer_checks: Arc<Semaphore>,
+    layer_checks: Turns,
+    /// Held while a build starts, so that none starts twice here.
+    starting: Mutex<()>,
 }
 
 pub fn routes() -> Router<Gateway> {
@@ -55,7 +59,9 @@ pub fn routes() -> Router<Gateway> {
     let builds = Turns::new("builds", tenant, gateway);
     let (tenant, gateway) = (Share { at_once: 8, in_all: 128 }, Share { at_once: 32, in_all: 512 });
     let uploads = Turns::new("uploads", tenant, gateway);
-    let room = Room { builds, uploads, layer_checks: Arc::new(Semaphore::new(2)) };
+    let [tenant, gateway] = [1, 3].map(|at_once| Share { at_once, in_all: usize::MAX });
+    let layer_checks = Turns::new("checks of layers", tenant, gateway);
+    let room = Room { builds, uploads, layer_checks, starting: Mutex::default() };
     let start = post(calls::start).layer(DefaultBodyLimit::max(MAX_STEPS_BYTES));
     Router::new()
         .route("/v3/templates", post(calls::request))
@@ -71,6 +77,17 @@ pub fn routes() -> Router<Gateway> {
         .route("/templates/aliases/{id}", get(catalog::resolve))
         .route("/templates/tags", post(catalog::tag).delete(catalog::untag))
         .layer(Extension(Arc::new(room)))
+}
+
+/// A caller with the `run` scope, who is known before a body is read.
+struct Runner(Caller);
+
+impl FromRequestParts<Gateway> for Runner {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, gateway: &Gateway) -> Result<Self, Error> {
+        gateway.e2b_caller(&parts.headers, Scope::Run).await.map(Self)
+    }
 }
 
 /// As axum's, but it refuses in the form that the SDKs can read.

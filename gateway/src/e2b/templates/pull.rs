@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::BoxFuture;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use mayfly_builder::{Delegated, Guard, Image, Login, Reference};
 use mayfly_proto::egress::{Destination, Reach, Rules, closed_range, host_name};
 use mayfly_proto::public::Privilege;
@@ -14,6 +14,7 @@ use mayfly_proto::unix_ms;
 use mayfly_proto::wire::Routing;
 use mayfly_scheduler::format::Note;
 use mayfly_scheduler::format::command::Op;
+use parking_lot::Mutex;
 use tokio::net::lookup_host;
 
 use super::scratch::scratch;
@@ -22,6 +23,8 @@ use crate::auth::Caller;
 
 /// Its layers pass through the scheduler's disk.
 const MAX_PULL_BYTES: u64 = 16 << 30;
+/// Each is a record in the audit log.
+const MAX_HOSTS: usize = 64;
 const LOOKUPS_AT_ONCE: usize = 16;
 
 pub async fn pull(
@@ -30,21 +33,28 @@ pub async fn pull(
     reference: &Reference,
     login: Option<Login>,
 ) -> Result<Image> {
-    let (action, detail) = ("pull-image".into(), format!("{:.300}", reference.to_string()));
-    let note = Note { action, tenant: caller.tenant.clone(), detail, ..Note::default() };
-    gateway.scheduler.propose(&caller.key, Op::Note(note)).await?;
+    note(gateway, caller, "pull-image", reference.to_string()).await?;
 
     let hosts = gateway.scheduler.state().hosts().hosts;
     let lookups = stream::iter(hosts).map(|host| async move { resolve(&host).await });
-    let nodes = lookups.buffer_unordered(LOOKUPS_AT_ONCE).collect::<Vec<_>>().await;
-    let nodes = nodes.into_iter().flatten().flatten().collect();
-    let guard = Arc::new(Ceiling { gateway: gateway.clone(), caller: caller.clone(), nodes });
+    let nodes: Vec<_> = lookups.buffer_unordered(LOOKUPS_AT_ONCE).try_concat().await.map_err(|_| {
+        anyhow!("the name of one of the fleet's nodes does not resolve, so its address can't be closed")
+    })?;
+    let (nodes, noted) = (nodes.into_iter().collect(), Mutex::default());
+    let guard =
+        Arc::new(Ceiling { gateway: gateway.clone(), caller: caller.clone(), nodes, noted });
     let image = Image::pull(reference, Delegated { guard, login }, scratch).await?;
     ensure!(
         image.size() <= MAX_PULL_BYTES,
         "a gateway pulls at most {MAX_PULL_BYTES} bytes; use `mayfly template build` for {reference}"
     );
     Ok(image)
+}
+
+async fn note(gateway: &Gateway, caller: &Caller, action: &str, detail: String) -> Result<()> {
+    let (action, detail) = (action.into(), format!("{detail:.300}"));
+    let note = Note { action, tenant: caller.tenant.clone(), detail, ..Note::default() };
+    Ok(gateway.scheduler.propose(&caller.key, Op::Note(note)).await.map(drop)?)
 }
 
 /// Policies know only IPv4.
@@ -61,6 +71,7 @@ struct Ceiling {
     gateway: Gateway,
     caller: Caller,
     nodes: HashSet<Ipv4Addr>,
+    noted: Mutex<HashSet<(&'static str, String)>>,
 }
 
 impl Ceiling {
@@ -108,6 +119,19 @@ impl Ceiling {
 
 impl Guard for Ceiling {
     fn admit<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, Result<Vec<Ipv4Addr>>> {
-        Box::pin(self.judge(host, port))
+        Box::pin(async move {
+            let (verdict, target) = (self.judge(host, port).await, format!("{host:.253}:{port}"));
+            let action = if verdict.is_ok() { "pull-from" } else { "pull-refused" };
+            let is_new = {
+                let mut noted = self.noted.lock();
+                let is_new = noted.insert((action, target.clone()));
+                ensure!(noted.len() <= MAX_HOSTS, "a pull uses at most {MAX_HOSTS} hosts");
+                is_new
+            };
+            if is_new {
+                note(&self.gateway, &self.caller, action, target).await?;
+            }
+            verdict
+        })
     }
 }

@@ -19,9 +19,12 @@ use super::uploads;
 const DEFAULT_USER: &str = "user";
 /// Of all values together, once their variables are expanded.
 const MAX_EXPANDED_BYTES: usize = 1 << 20;
+/// Nothing can interrupt an expansion, so these two bound its work.
+const MAX_REFERENCES: usize = 1024;
+const MAX_VARIABLES: usize = 4096;
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Written {
     #[serde(rename = "type")]
     kind: String,
@@ -29,6 +32,13 @@ pub struct Written {
     args: Vec<String>,
     files_hash: Option<String>,
     force: Option<bool>,
+    /// These three say how the SDK made its upload.
+    #[serde(rename = "forceUpload")]
+    _force_upload: Option<bool>,
+    #[serde(rename = "resolveSymlinks")]
+    _resolve_symlinks: Option<bool>,
+    #[serde(rename = "gzip")]
+    _gzip: Option<bool>,
 }
 
 pub struct Instruction {
@@ -47,7 +57,7 @@ enum Kind {
 impl TryFrom<Written> for Instruction {
     type Error = Invalid;
 
-    fn try_from(Written { kind, args, files_hash, force }: Written) -> Result<Self, Invalid> {
+    fn try_from(Written { kind, args, files_hash, force, .. }: Written) -> Result<Self, Invalid> {
         let arg = |index: usize| args.get(index).cloned().unwrap_or_default();
         let kind = match (&*kind.to_ascii_uppercase(), args.len()) {
             ("RUN", 1 | 2) => Kind::Run { line: arg(0), user: arg(1) },
@@ -83,6 +93,14 @@ pub fn place_in(title: &str) -> Option<String> {
     number.or(matches!(place, "base" | "finalize").then_some(place)).map(Into::into)
 }
 
+/// As `${NAME#PATTERN}` has. A name's first character may be any.
+fn has_pattern(text: &str) -> bool {
+    text.split("${").skip(1).any(|rest| {
+        let after_name = rest.chars().skip(1).find(|next| !next.is_alphanumeric() && *next != '_');
+        matches!(after_name, Some('#' | '%' | '/'))
+    })
+}
+
 struct Scope<'a> {
     client: &'a Client,
     uploads: &'a BTreeMap<String, Bundle>,
@@ -91,6 +109,7 @@ struct Scope<'a> {
     /// Those that are sure to exist.
     accounts: BTreeSet<String>,
     bytes_left: usize,
+    references: usize,
 }
 
 pub fn translate(
@@ -101,7 +120,7 @@ pub fn translate(
 ) -> Result<Vec<Step>> {
     let accounts = [ROOT.into(), DEFAULT_USER.into()].into();
     let (steps, bytes_left) = (Vec::new(), MAX_EXPANDED_BYTES);
-    let mut scope = Scope { client, uploads, config, steps, accounts, bytes_left };
+    let mut scope = Scope { client, uploads, config, steps, accounts, bytes_left, references: 0 };
     if Shape::of(&scope.config).is_none() {
         scope.push(
             "base: add the account `user`, with /bin/sh".into(),
@@ -152,6 +171,15 @@ impl Scope<'_> {
         if !text.contains('$') {
             return self.spend(text.into());
         }
+        self.references += text.matches('$').count();
+        ensure!(
+            self.references <= MAX_REFERENCES && self.config.env.len() <= MAX_VARIABLES,
+            "a build has at most {MAX_VARIABLES} variables, and expands them {MAX_REFERENCES} times"
+        );
+        ensure!(
+            !has_pattern(text),
+            "Mayfly does not support `#`, `%` or `/` in `${{}}` here; use RUN"
+        );
         let usual = [("PATH".into(), DEFAULT_PATH.into()), ("HOME".into(), self.home())];
         let variables = usual.into_iter().chain(self.config.env.clone()).collect();
         let expander = Expander { variables: &variables, escape: '\0', keeps_quotes: true };

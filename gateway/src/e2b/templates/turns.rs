@@ -55,6 +55,11 @@ impl Turns {
 }
 
 impl Place {
+    /// For work that takes its turns itself, in this order.
+    pub fn semaphores(self) -> Vec<Arc<Semaphore>> {
+        vec![self.tenant, self.all]
+    }
+
     /// The tenant's comes first, so that its backlog is not ahead of other tenants.
     pub async fn turn(&self) -> [SemaphorePermit<'_>; 2] {
         [self.tenant.acquire().await, self.all.acquire().await]

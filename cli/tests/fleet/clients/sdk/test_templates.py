@@ -208,7 +208,9 @@ def test_a_pull_connects_only_within_the_ceiling(tenant, mayfly):
         granted.tokens_at = other.host
         assert f"{other.host} is beyond the ceiling" in pull(granted.host, **LOGIN)
         assert granted.connections > 0 and other.connections == 0
-        assert f"{granted.host}/tiny:latest" in mayfly("audit", "--json", key=puller.key)
+        audit = mayfly("audit", key=puller.key)
+        assert f"pull-image  ({granted.host}/tiny:latest)" in audit
+        assert f"pull-from  ({granted.host})" in audit and f"pull-refused  ({other.host})" in audit
 
 
 def test_what_is_not_supported_or_granted_is_named(image, tmp_path, registry, tenant):
@@ -216,12 +218,16 @@ def test_what_is_not_supported_or_granted_is_named(image, tmp_path, registry, te
     assert "there is no template" in refusal(Template().from_template("missing"))
     assert '"aws"' in refusal(Template().from_aws_registry(f"{registry.host}/tiny", "id", "key", "region"))
     assert "maxCpuCount" in refusal(image(), max_cpu_count=4)
+    assert "does not support `#`" in refusal(image().set_envs({"A": "${PATH##*:}"}))
+    assert "1024 times" in refusal(image().set_envs({"A": "$B" * 1025}))
     assert "CPUs must be" in refusal(image(), cpu_count=1000)
     with pytest.raises(BuildException, match="built into every worker"):
         build(image(), "base")
     plain = tenant(root=False)
     plain.grant("egress", "--allow", registry.host)
+    before = registry.connections
     assert "the root profile needs a grant" in refusal(image(), api_key=plain.api_key)
+    assert registry.connections == before
 
 
 def test_an_upload_url_serves_one_hash_while_its_key_lives(tenant, mayfly):
