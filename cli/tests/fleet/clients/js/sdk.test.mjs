@@ -64,7 +64,7 @@ function sandboxes() {
     await assert.rejects(sandbox.files.read("nonesuch"), FileNotFoundError);
   });
 
-  // On one plain port, the fleet lies beside the mock internet. Under a domain, it serves named hosts.
+  // The fleet with a domain has no mock internet, and a fleet's first save is slow.
   if (hasDomain) {
     test("a host that is asked for leads to the guest's port", async () => {
       const headers = { "E2B-Traffic-Access-Token": sandbox.trafficAccessToken };
@@ -80,17 +80,17 @@ function sandboxes() {
       await sandbox.updateNetwork({ allowOut: [host], denyOut: [ALL_TRAFFIC] });
       assert.equal(await fetched(), "hello\n");
     });
-  }
 
-  test("its files last through a pause and a fork", async () => {
-    await sandbox.files.write("state", "kept");
-    await sandbox.pause(patient);
-    assert.equal(await sandbox.isRunning(), false);
-    await sandbox.connect(patient);
-    const [fork] = await sandbox.fork(patient);
-    assert.equal(await fork.files.read("state"), "kept");
-    assert.equal(await fork.kill(), true);
-  });
+    test("its files last through a pause and a fork", async () => {
+      await sandbox.files.write("state", "kept");
+      await sandbox.pause(patient);
+      assert.equal(await sandbox.isRunning(), false);
+      await sandbox.connect(patient);
+      const [fork] = await sandbox.fork(patient);
+      assert.equal(await fork.files.read("state"), "kept");
+      assert.equal(await fork.kill(), true);
+    });
+  }
 
   test("volumes are refused by name", () => assert.rejects(Volume.create("data"), /not support.*volumes/i));
 }

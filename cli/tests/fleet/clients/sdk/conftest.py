@@ -7,6 +7,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+# On a plain port each running command holds a connection, and the SDK would wait for ever at 200.
+os.environ["E2B_MAX_CONNECTIONS"] = "1000"
+
 from e2b import Sandbox
 
 # Emulated VMs on a busy machine are slow to start.

@@ -3,7 +3,7 @@ import os
 
 import pytest
 from e2b import FilesystemEventType, FileType, NotFoundException
-from support import curl, eventually, output
+from support import SCHEME, curl, eventually, output
 
 pytestmark = pytest.mark.oldest
 
@@ -68,5 +68,6 @@ def test_a_signed_url_opens_one_file_for_one_purpose_for_a_time(sandbox, folder)
     assert curl(url) == (200, "hello")
     assert curl(url, *upload)[0] == 401
     assert curl(url.replace("signed", "other"))[0] == 401
-    assert curl(url.split("&signature")[0])[0] == 401
+    # On a plain port, only the signature says which sandbox is meant.
+    assert curl(url.split("&signature")[0])[0] == (400 if SCHEME == "http" else 401)
     assert curl(sandbox.download_url(path, use_signature_expiration=-60))[0] == 401

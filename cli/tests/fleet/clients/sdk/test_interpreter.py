@@ -161,9 +161,14 @@ def test_a_dead_kernel_is_reported_and_replaced(box, run, code, fate):
 
 
 def test_clones_contexts_and_forks_draw_their_own_numbers_unless_seeded(box, cleanup):
-    clones = [cleanup.enter_context(Sandbox.create(**PATIENT)) for _ in range(2)]
+    def draw_in_a_clone():
+        with Sandbox.create(**PATIENT) as clone:
+            return draw(clone)
+
     contexts = [box.create_code_context() for _ in range(2)]
-    assert all_differ(*map(draw, clones), *(draw(box, context=context) for context in contexts))
+    assert all_differ(
+        draw_in_a_clone(), draw_in_a_clone(), *(draw(box, context=context) for context in contexts)
+    )
 
     seeded, restored = contexts
     box.run_code("random.seed(7); numpy.random.seed(7)", context=seeded)

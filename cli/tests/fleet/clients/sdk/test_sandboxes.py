@@ -95,7 +95,6 @@ def test_a_snapshot_starts_sandboxes_until_it_is_deleted(sandbox, folder, create
         create(snapshot)
 
 
-@pytest.mark.tls
 def test_forks_start_alike_and_go_their_own_ways(sandbox, folder, cleanup):
     sandbox.files.write(f"{folder}/state", "shared")
     forks = [cleanup.enter_context(fork) for fork in sandbox.fork(count=2)]
