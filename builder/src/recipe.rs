@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use mayfly_proto::types::{ImageConfig, Template};
+use tar::{EntryType, Header};
 
 use crate::Image;
 
@@ -91,6 +92,18 @@ pub trait Files: Send + Sync {
     /// Writes a tar archive. If source `n` is a folder, it is the entry `n` and all below that. If
     /// not, it is the entry `n/NAME`. This may block.
     fn pack(&self, to: &mut dyn Write) -> Result<()>;
+}
+
+/// For an entry of what [`Files::pack`] writes, owned by root.
+pub fn header(kind: EntryType, mode: u32, mtime: u64) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode & 0o7777);
+    header.set_mtime(mtime);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_size(0);
+    header
 }
 
 impl From<Base> for Recipe {

@@ -94,7 +94,11 @@ impl Client {
         id: &SandboxId,
         key: Option<&str>,
     ) -> Result<Snapshot, Error> {
-        let request = &SnapshotRequest { id: id.to_string(), idempotency_key: or_fresh(key), ..Default::default() };
+        let request = &SnapshotRequest {
+            id: id.to_string(),
+            idempotency_key: or_fresh(key),
+            ..Default::default()
+        };
         self.retry(|mut rpc| async move { rpc.snapshot_sandbox(request.clone()).await }).await
     }
 

@@ -10,10 +10,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use mayfly_proto::limits::MAX_IMAGE_BYTES;
 use mayfly_proto::unix_time;
-use tar::{EntryType, Header};
+use tar::EntryType;
 
 use super::unreadable;
-use crate::recipe::Files;
+use crate::recipe::{Files, header};
 use crate::section::{Section, buffered};
 
 type Tar<'a> = tar::Builder<&'a mut dyn Write>;
@@ -133,17 +133,6 @@ impl Files for Selection {
         }
         Ok(tar.finish()?)
     }
-}
-
-fn header(kind: EntryType, mode: u32, mtime: u64) -> Header {
-    let mut header = Header::new_gnu();
-    header.set_entry_type(kind);
-    header.set_mode(mode & 0o7777);
-    header.set_mtime(mtime);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_size(0);
-    header
 }
 
 /// Only the file that was selected, even if a link has since been put on the way to it.

@@ -6,10 +6,10 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
-use mayfly_builder::recipe::{Files, absolute};
+use mayfly_builder::recipe::{Files, absolute, header};
 use mayfly_client::Client;
 use mayfly_proto::types::Bundle;
-use tar::{EntryType, Header};
+use tar::EntryType;
 use tokio::runtime::Handle;
 
 use super::scratch::scratch;
@@ -73,17 +73,6 @@ fn below(top: &Path, path: &Path) -> Result<PathBuf> {
         rest.filter(|rest| rest.components().all(|part| matches!(part, Component::Normal(_))));
     let outside = || format!("{:.200} is outside what the step copies", path.to_string_lossy());
     Ok(rest.with_context(outside)?.into())
-}
-
-fn header(kind: EntryType, mode: u32, mtime: u64) -> Header {
-    let mut header = Header::new_gnu();
-    header.set_entry_type(kind);
-    header.set_mode(mode & 0o7777);
-    header.set_mtime(mtime);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_size(0);
-    header
 }
 
 fn repack(bytes: impl Read, source: &str, to: &mut dyn Write) -> Result<()> {
