@@ -22,7 +22,7 @@ pub fn installed(name: &str) -> PathBuf {
 
 pub fn skip(what_and_why: &str) {
     // Through the descriptor, since the test runner hides what a passing test prints.
-    writeln!(io::stderr(), "SKIPPED {what_and_why}").unwrap();
+    io::stderr().write_all(format!("SKIPPED {what_and_why}\n").as_bytes()).unwrap();
 }
 
 impl Lab {
