@@ -44,7 +44,9 @@ pub struct NewSandbox {
     network: Option<Network>,
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
-    mcp: Option<IgnoredAny>,
+    /// The SDKs themselves start `mcp-gateway` in the guest, and fail if the template lacks it.
+    #[serde(rename = "mcp")]
+    _mcp: Option<IgnoredAny>,
     iam: Option<IgnoredAny>,
     paused_retention_seconds: Option<IgnoredAny>,
     volume_mounts: Option<Vec<IgnoredAny>>,
@@ -98,7 +100,6 @@ pub async fn create(
 ) -> Result<(StatusCode, Json<Access>), Error> {
     let Call { gateway, caller, .. } = &call;
     refuse_any([
-        ("mcp", new.mcp.is_some()),
         ("iam", new.iam.is_some()),
         ("pausedRetentionSeconds", new.paused_retention_seconds.is_some()),
         ("volumeMounts", new.volume_mounts.is_some_and(|mounts| !mounts.is_empty())),

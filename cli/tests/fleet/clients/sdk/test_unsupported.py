@@ -13,7 +13,6 @@ def test_a_call_for_volumes_is_refused_by_name(call):
     ("options", "name"),
     [
         ({"volume_mounts": {"/data": "data"}}, "volumeMounts"),
-        ({"template": "base", "mcp": {"exa": {"apiKey": "none"}}}, "mcp"),
         ({"iam": {"tokens": {"own": {"audience": "api", "token_type": "JWT-SVID"}}}}, "iam"),
         ({"network": {"egress_proxy": {"address": "proxy.test:1080"}}}, "egressProxy"),
         ({"network": {"dns_servers": ["203.0.113.53"]}}, "dnsServers"),
@@ -31,3 +30,8 @@ def test_an_option_is_refused_by_name_and_nothing_starts(options, name):
 def test_a_missing_interpreter_says_how_to_build_it(tenant):
     with pytest.raises(SandboxException, match="mayfly e2b interpreter"):
         Sandbox.create("code-interpreter-v1", api_key=tenant().api_key)
+
+
+def test_mcp_fails_by_name_on_a_template_that_lacks_it():
+    with pytest.raises(SandboxException, match="mcp-gateway"):
+        Sandbox.create("base", mcp={"exa": {"apiKey": "none"}})
