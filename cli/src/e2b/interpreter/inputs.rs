@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use mayfly_builder::recipe::Files;
+use mayfly_builder::recipe::{Files, header};
 
 /// Paths, and the text of each.
 pub struct Sources(pub &'static [(&'static str, &'static str)]);
@@ -66,18 +66,8 @@ impl<'a> Folder<'a> {
     }
 
     fn add(&mut self, path: &Path, mode: u32, size: u64, data: impl Read) -> Result<()> {
-        let mut header = header(tar::EntryType::Regular, mode, size);
+        let mut header = header(tar::EntryType::Regular, mode, 0);
+        header.set_size(size);
         Ok(self.0.append_data(&mut header, Path::new("0").join(path), data.take(size))?)
     }
-}
-
-fn header(kind: tar::EntryType, mode: u32, size: u64) -> tar::Header {
-    let mut header = tar::Header::new_gnu();
-    header.set_entry_type(kind);
-    header.set_mode(mode);
-    header.set_size(size);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_mtime(0);
-    header
 }
