@@ -9,6 +9,7 @@ mod calls;
 mod copies;
 mod e2b;
 mod egress;
+mod linger;
 mod listener;
 mod ports;
 mod quarantine;

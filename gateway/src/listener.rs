@@ -28,6 +28,7 @@ use tonic::codegen::Service;
 
 use crate::Gateway;
 use crate::e2b::{self, Addressed, GUEST_PORT, Origin};
+use crate::linger::lingering;
 use crate::ports::{Address, Credentials, Ports};
 
 /// How long an HTTP/1 connection may take over a request's head, or stay idle before one.
@@ -142,6 +143,7 @@ impl Front {
         request: Request<Incoming>,
         peer: IpAddr,
     ) -> Result<Response<Body>, Infallible> {
+        let request = request.map(Body::new);
         let is_grpc = |kind: &HeaderValue| kind.as_bytes().starts_with(b"application/grpc");
         let in_header = || request.headers().get(HOST)?.as_bytes().try_into().ok();
         let authority = request.uri().authority().cloned().or_else(in_header);
@@ -150,7 +152,7 @@ impl Front {
         match Address::of(&authority, request.headers(), &self.domain) {
             // Our own tokens reach whatever the guest itself serves on that port.
             Some(address) if address.port != GUEST_PORT || Credentials::are_in(&request) => {
-                Ok(Box::pin(self.ports.serve(address, request, peer)).await)
+                Ok(Box::pin(self.ports.serve(address, lingering(request), peer)).await)
             }
             None if request.headers().get(CONTENT_TYPE).is_some_and(is_grpc) => {
                 self.api.clone().call(request).await
@@ -158,7 +160,7 @@ impl Front {
             address => {
                 let origin = Origin(format!("{}://{authority}", self.scheme));
                 let addressed = Addressed(address.map(|address| address.id.to_string()));
-                Box::pin(self.e2b.serve(request, origin, addressed)).await
+                Box::pin(self.e2b.serve(lingering(request), origin, addressed)).await
             }
         }
     }

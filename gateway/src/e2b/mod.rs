@@ -19,7 +19,7 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::AUTHORIZATION;
 use axum::response::{IntoResponse, Response};
-use hyper::body::Incoming;
+use tonic::body::Body;
 use tower::ServiceExt;
 
 pub use self::auth::e2b_key;
@@ -54,13 +54,13 @@ impl Api {
 
     pub async fn serve(
         &self,
-        mut request: Request<Incoming>,
+        mut request: Request<Body>,
         origin: Origin,
         addressed: Addressed,
-    ) -> Result<Response<tonic::body::Body>, Infallible> {
+    ) -> Result<Response<Body>, Infallible> {
         request.extensions_mut().insert(origin);
         request.extensions_mut().insert(addressed);
-        Ok(self.0.clone().oneshot(request).await?.map(tonic::body::Body::new))
+        Ok(self.0.clone().oneshot(request).await?.map(Body::new))
     }
 }
 

@@ -15,7 +15,7 @@ mod upstream;
 
 use std::net::IpAddr;
 
-use hyper::body::{Body as _, Incoming};
+use hyper::body::Body as _;
 use hyper::header::{ALT_SVC, HeaderValue, LOCATION, SET_COOKIE, TRANSFER_ENCODING, VARY};
 use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Method, Request, Response, StatusCode, Version};
@@ -48,7 +48,7 @@ impl Ports {
     pub async fn serve(
         &self,
         address: Address,
-        request: Request<Incoming>,
+        request: Request<Body>,
         peer: IpAddr,
     ) -> Response<Body> {
         let is_from_e2b = credentials::are_e2b(request.headers());
@@ -66,7 +66,7 @@ impl Ports {
     async fn answer(
         &self,
         address: &Address,
-        mut request: Request<Incoming>,
+        mut request: Request<Body>,
         peer: IpAddr,
     ) -> Result<Response<Body>, Status> {
         let (&Address { ref id, port, ref host }, scheme) = (address, self.scheme);
@@ -115,7 +115,7 @@ impl Ports {
         &self,
         pass: &Pass,
         target: &str,
-        mut request: Request<Incoming>,
+        mut request: Request<Body>,
         asked: Option<HeaderValue>,
     ) -> Result<Response<Body>, Status> {
         let caller = asked.map(|protocol| {
@@ -126,7 +126,7 @@ impl Ports {
             request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
         *request.version_mut() = Version::HTTP_11;
-        let mut response = self.upstream.send(pass, target, request.map(Body::new)).await?;
+        let mut response = self.upstream.send(pass, target, request).await?;
         let granted = hops::strip(response.headers_mut());
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let (caller, protocol) = caller.zip(granted).ok_or_else(|| {

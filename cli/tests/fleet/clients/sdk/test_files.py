@@ -66,7 +66,9 @@ def test_a_signed_url_opens_one_file_for_one_purpose_for_a_time(sandbox, folder)
     assert curl(sandbox.upload_url(path, use_signature_expiration=600), *upload)[0] == 200
     url = sandbox.download_url(path)
     assert curl(url) == (200, "hello")
-    assert curl(url, *upload)[0] == 401
+    # The refusal comes before the upload has ended, and must still reach the caller.
+    slow = ("--limit-rate", "50K", "--form", f"file={'x' * 100_000};filename=signed")
+    assert curl(url, *slow)[0] == 401
     assert curl(url.replace("signed", "other"))[0] == 401
     # On a plain port, only the signature says which sandbox is meant.
     assert curl(url.split("&signature")[0])[0] == (400 if SCHEME == "http" else 401)
