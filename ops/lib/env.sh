@@ -1,31 +1,11 @@
 # shellcheck shell=bash disable=SC2034 # The variables are for the scripts that source this one.
-# Where things are on this machine, and how the ops scripts speak.
-set -euo pipefail
-shopt -s inherit_errexit
+# Where the checkout and its build are.
+# shellcheck source=ops/lib/host.sh
+source "$(dirname "${BASH_SOURCE[0]}")/host.sh"
 
 checkout=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
-cache=${MAYFLY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/mayfly}
 release_dir=$(cd "$checkout" && realpath -m "${CARGO_TARGET_DIR:-target}/release")
-# After the caller's own folders, the order is the one in which mayfly looks for programs.
-PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH:/usr/local/sbin:/usr/sbin:/sbin:$cache/bin
-
-say() {
-    echo "mayfly: $*" >&2
-}
-
-die() {
-    say "$@"
-    exit 1
-}
-
-have() {
-    type -P "$1" >/dev/null
-}
-
-# /dev/kvm alone proves nothing: some hosts offer one that cannot run a stock kernel.
-kvm_usable() {
-    [[ -e /dev/kvm ]] && grep -qE '^flags.* (vmx|svm)( |$)' /proc/cpuinfo
-}
+PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH
 
 # Leaves the caller's folder, stdin and stdout alone: they belong to the user's command.
 build_release() {

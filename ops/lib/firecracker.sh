@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Finds Firecracker, or installs the pinned official release. Source env.sh first.
+# Finds Firecracker, or installs the pinned official release. Source host.sh first.
 
 firecracker_version=v1.18.0
 firecracker_sha256=1ac8eec866dd5eea14efecf6323e22b23eea24054545338a5b34bc5bca6623cd

@@ -45,7 +45,7 @@ fn kvm(host: &Host) -> Finding {
 fn program(host: &Host, name: &'static str) -> Finding {
     match host.programs.get(name) {
         Some(path) => Check(name).ok(path.display().to_string()),
-        None => Check(name).fail("not installed", "run ops/setup"),
+        None => Check(name).fail("not installed", "run `mayfly setup`"),
     }
 }
 
@@ -54,9 +54,10 @@ fn firecracker(host: &Host) -> Finding {
     match &host.firecracker {
         None => program(host, check.0),
         Some(Ok(version)) => check.ok(version),
-        Some(Err(problem)) => {
-            check.fail(problem, "take this firecracker and its jailer off PATH, then run ops/setup")
-        }
+        Some(Err(problem)) => check.fail(
+            problem,
+            "take this firecracker and its jailer off PATH, then run `mayfly setup`",
+        ),
     }
 }
 

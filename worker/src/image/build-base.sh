@@ -62,14 +62,14 @@ CONF
 }
 
 for tool in mmdebstrap mkfs.erofs apt-config unshare mount chroot; do
-    command -v "$tool" >/dev/null || die "$tool is missing; run ops/setup"
+    command -v "$tool" >/dev/null || die "$tool is missing; run: mayfly setup"
 done
 keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-[[ -r $keyring ]] || die "debian-archive-keyring is missing; run ops/setup"
+[[ -r $keyring ]] || die "debian-archive-keyring is missing; run: mayfly setup"
 
 namespaces=(--mount --pid --mount-proc --kill-child)
 if ((EUID != 0)); then
-    command -v newuidmap >/dev/null || die "newuidmap is missing; run ops/setup"
+    command -v newuidmap >/dev/null || die "newuidmap is missing; run: mayfly setup"
     namespaces+=(--map-root-user --map-auto)
     unshare "${namespaces[@]}" true ||
         die "it takes user namespaces, and 65536 ids for $(id -un) in /etc/subuid and /etc/subgid" \

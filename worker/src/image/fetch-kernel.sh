@@ -18,9 +18,9 @@ die() {
 }
 
 for tool in apt-get apt-cache apt-config dpkg-deb depmod modprobe xz; do
-    command -v "$tool" >/dev/null || die "$tool is missing; run ops/setup"
+    command -v "$tool" >/dev/null || die "$tool is missing; run: mayfly setup"
 done
-[[ -r $keyring ]] || die "debian-archive-keyring is missing; run ops/setup"
+[[ -r $keyring ]] || die "debian-archive-keyring is missing; run: mayfly setup"
 
 cd -- "${1:?usage: fetch-kernel.sh OUT}"
 out=$PWD
