@@ -4,8 +4,9 @@ use mayfly_proto::egress::Rules;
 use mayfly_proto::fleet::Token;
 use mayfly_proto::id::{self, NodeName, TenantName};
 use mayfly_proto::limits::{Invalid, JOIN_TOKEN_MS, MAX_NAME_BYTES, MAX_REASON_BYTES, require};
-use mayfly_proto::public::change::Change as Kind;
-use mayfly_proto::public::{Change, JoinTokenRequest, Privilege, Scope, Tenant};
+use mayfly_proto::public::change::{Change as Kind, SetTenant};
+use mayfly_proto::public::{Change, JoinTokenRequest, Privilege, Quota, Scope, Tenant};
+use mayfly_proto::regions::write_request::Write;
 use mayfly_proto::types::{Reaction, Reactions};
 use mayfly_proto::{egress, unix_ms};
 use mayfly_scheduler::format::JoinToken;
@@ -28,6 +29,10 @@ fn resolve(change: &mut Change) -> Result<(), Invalid> {
     match &mut change.change {
         Some(Kind::SetTenant(tenant)) => {
             tenant.name.parse::<TenantName>()?;
+            if let Some(residency) = &mut tenant.residency {
+                residency.regions.sort_unstable();
+                residency.regions.dedup();
+            }
             let Reactions { low, medium, high } = tenant.reactions.unwrap_or_default();
             let mut reactions = [low, medium, high].into_iter().flatten();
             require(reactions.all(|reaction| Reaction::try_from(reaction).is_ok()), || {
@@ -79,6 +84,12 @@ fn resolve(change: &mut Change) -> Result<(), Invalid> {
     }
 }
 
+pub fn check_token_secret(secret: &str) -> Result<(), Invalid> {
+    require((22..=MAX_NAME_BYTES).contains(&secret.len()), || {
+        format!("a token's secret has 22 to {MAX_NAME_BYTES} bytes")
+    })
+}
+
 impl Gateway {
     pub async fn administer(&self, caller: &Caller, mut change: Change) -> Result<(), Status> {
         resolve(&mut change)?;
@@ -87,7 +98,25 @@ impl Gateway {
         {
             let _a_node_must_be_removable_regardless = self.scheduler.spread_keys().await;
         }
-        self.scheduler.propose(&caller.key, Op::Administer(change)).await.map(drop)
+        let op = Op::Administer(change.clone());
+        let Some(item) = self.item_for_home(&op).await? else {
+            return self.commit_and_spread(caller, op).await;
+        };
+        let own = self.take_own_quota(&mut change);
+        self.hand_home(caller, &item, Write::Change(change)).await?;
+        if let Some(own) = own {
+            let change = Change { change: Some(Kind::SetTenant(own)) };
+            self.scheduler.propose(&caller.key, Op::Administer(change)).await?;
+        }
+        Ok(())
+    }
+
+    /// The part of a change that is for this region alone. A new tenant's quota is for all.
+    fn take_own_quota(&self, change: &mut Change) -> Option<SetTenant> {
+        let Some(Kind::SetTenant(set)) = &mut change.change else { return None };
+        let exists = self.scheduler.state().records.tenants.contains_key(&set.name);
+        let quota = set.quota.take_if(|quota| exists && *quota != Quota::default());
+        quota.is_some().then(|| SetTenant { name: set.name.clone(), quota, ..SetTenant::default() })
     }
 
     pub fn list_tenants(&self, caller: &Caller) -> Vec<Tenant> {
@@ -102,9 +131,7 @@ impl Gateway {
         request: JoinTokenRequest,
     ) -> Result<String, Status> {
         let JoinTokenRequest { secret, role, lifetime_ms } = request;
-        require((22..=MAX_NAME_BYTES).contains(&secret.len()), || {
-            format!("a token's secret has 22 to {MAX_NAME_BYTES} bytes")
-        })?;
+        check_token_secret(&secret)?;
         let token = JoinToken {
             digest: id::digest(&secret),
             role,
@@ -120,7 +147,7 @@ impl Gateway {
             .into_iter()
             .map(|member| member.address)
             .collect();
-        Ok(Token { authority: self.scheduler.member().credentials().authority, addresses, secret }
-            .to_text())
+        let authority = self.scheduler.member().credentials().authority;
+        Ok(Token { authority, addresses, secret, ..Token::default() }.to_text())
     }
 }

@@ -5,12 +5,13 @@ use mayfly_proto::id::{SecretName, TenantName};
 use mayfly_proto::public::{
     Grant, Privilege, Sandbox, SecretRequest, SetEgressRequest, SetSecretRequest,
 };
+use mayfly_proto::regions::write_request::Write;
 use mayfly_proto::types::{Egress, Secret};
 use mayfly_proto::unix_ms;
 use mayfly_scheduler::Found;
 use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::format::{SetEgress, Single};
-use mayfly_scheduler::state::State;
+use mayfly_scheduler::state::{Item, State};
 use tokio::time::{Instant, sleep, timeout_at};
 use tonic::Status;
 
@@ -114,7 +115,14 @@ impl Gateway {
         let (tenant, secret) =
             (owner(caller, tenant)?, secret.unwrap_or_default().resolved(&value)?);
         let secret = Secret { temporary: false, ..secret };
-        self.scheduler.set_secret(&caller.key, tenant, &secret, &value).await
+        let item = Item::Secret(tenant.clone(), secret.name.clone());
+        if !self.scheduler.state().is_home() {
+            let request = SetSecretRequest { tenant, secret: Some(secret), value };
+            return self.hand_home(caller, &item, Write::SetSecret(request)).await;
+        }
+        self.scheduler.set_secret(&caller.key, tenant, &secret, &value).await?;
+        self.await_regions(&item).await;
+        Ok(())
     }
 
     pub async fn delete_secret(
@@ -124,6 +132,6 @@ impl Gateway {
     ) -> Result<(), Status> {
         name.parse::<SecretName>()?;
         let secret = SecretRequest { tenant: owner(caller, tenant)?, name };
-        self.scheduler.propose(&caller.key, Op::DeleteSecret(secret)).await.map(drop)
+        self.commit_and_spread(caller, Op::DeleteSecret(secret)).await
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use mayfly_proto::id::TemplateName;
 use mayfly_proto::limits::{DEFAULT_TEMPLATE, Invalid, MAX_NAME_BYTES, MAX_REASON_BYTES, require};
 use mayfly_proto::public::{NamedTemplate, PutTemplateRequest};
+use mayfly_proto::regions::write_request::Write;
 use mayfly_proto::types::{Bundle, Template};
 use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::format::{Named, PutTemplate, Remember};
@@ -47,8 +48,8 @@ impl Gateway {
         }
         let digest = template.digest(&tenant);
         request.template = Some(template);
-        let put = PutTemplate { tenant, digest, request: Some(request) };
-        self.scheduler.propose(&caller.key, Op::PutTemplate(put)).await?;
+        let put = PutTemplate { tenant, digest, request: Some(request.clone()) };
+        self.write_shared(caller, Op::PutTemplate(put), Write::PutTemplate(request)).await?;
         Ok(NamedTemplate { template: None, ..self.template(caller, &name)? })
     }
 
@@ -70,8 +71,8 @@ impl Gateway {
 
     pub async fn delete_template(&self, caller: &Caller, name: String) -> Result<(), Status> {
         check_name(&name)?;
-        let named = Named { tenant: caller.tenant.clone(), name };
-        self.scheduler.propose(&caller.key, Op::DeleteTemplate(named)).await.map(drop)
+        let named = Named { tenant: caller.tenant.clone(), name: name.clone() };
+        self.write_shared(caller, Op::DeleteTemplate(named), Write::DeleteTemplate(name)).await
     }
 
     pub async fn recall_layers(

@@ -1,10 +1,11 @@
 //! Packages and revocations.
 
-use std::io::Write;
+use std::io::Write as _;
 
 use futures_util::TryStreamExt;
 use mayfly_proto::limits::{BUNDLE_PART_BYTES, Invalid, MAX_PACKAGE_BYTES, require};
 use mayfly_proto::public::RevokeRequest;
+use mayfly_proto::regions::write_request::Write;
 use mayfly_proto::software::{Sha256, check_version};
 use mayfly_proto::types::bundle::Compression;
 use mayfly_proto::types::package::Format;
@@ -52,8 +53,9 @@ impl Gateway {
         require(found == package.sha256, || {
             format!("the file's SHA-256 is {found}, and not {:.64?}", package.sha256)
         })?;
-        let stored = StoredPackage { tenant: caller.tenant.clone(), package: Some(package) };
-        self.scheduler.propose(&caller.key, Op::AddPackage(stored)).await.map(drop)
+        let stored =
+            StoredPackage { tenant: caller.tenant.clone(), package: Some(package.clone()) };
+        self.write_shared(caller, Op::AddPackage(stored), Write::AddPackage(package)).await
     }
 
     async fn sha256(&self, tenant: &str, bundle: &Bundle) -> Result<String, Status> {
@@ -69,7 +71,12 @@ impl Gateway {
 
     pub async fn remove_package(&self, caller: &Caller, version: String) -> Result<(), Status> {
         check_version(&version)?;
-        self.scheduler.propose(&caller.key, Op::RemovePackage(version)).await.map(drop)
+        let op = Op::RemovePackage(version.clone());
+        let Some(item) = self.item_for_home(&op).await? else {
+            return self.commit_and_spread(caller, op).await;
+        };
+        self.scheduler.state().check_removable(&version)?;
+        self.hand_home(caller, &item, Write::RemovePackage(version)).await
     }
 
     pub async fn revoke(
@@ -82,7 +89,7 @@ impl Gateway {
         revocation.parts.sort_unstable();
         revocation.parts.dedup();
         let asked = revocation.clone();
-        self.scheduler.propose(&caller.key, Op::Revoke(request)).await?;
+        self.commit_and_spread(caller, Op::Revoke(request)).await?;
         let state = self.scheduler.state();
         let all = state.records.revocations[&asked.version].by_part.iter();
         let named = Vec::from_iter(

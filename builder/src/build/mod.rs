@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use mayfly_client::{Canceller, Client};
+use mayfly_client::{Canceller, Client, Code, Error};
 use mayfly_proto::id::{TemplateName, random_text};
 use mayfly_proto::limits::MAX_REASON_BYTES;
 use mayfly_proto::public::PutTemplateRequest;
@@ -83,6 +83,38 @@ impl Builder {
         template: Template,
         source: &str,
     ) -> Result<()> {
+        if let Some(request) = self.ready_to_publish(name, template, source).await? {
+            self.client.put_template(request).await?;
+        }
+        Ok(())
+    }
+
+    /// The same, but a region that can't reach the home keeps it as a temporary one of its own.
+    pub async fn publish_for_use(
+        &self,
+        name: &TemplateName,
+        template: Template,
+        source: &str,
+    ) -> Result<()> {
+        let Some(request) = self.ready_to_publish(name, template, source).await? else {
+            return Ok(());
+        };
+        match self.client.put_template(request.clone()).await {
+            Err(Error::Refused { code: Code::FailedPrecondition, .. }) => {
+                self.client.put_template(PutTemplateRequest { temporary: true, ..request }).await?
+            }
+            outcome => outcome?,
+        };
+        Ok(())
+    }
+
+    /// `None` if the name already means this.
+    async fn ready_to_publish(
+        &self,
+        name: &TemplateName,
+        template: Template,
+        source: &str,
+    ) -> Result<Option<PutTemplateRequest>> {
         let template = template.resolved()?;
         let old = self.client.get_template(name).await?.unwrap_or_default();
         let is_new = old.template.as_ref() != Some(&template);
@@ -91,13 +123,9 @@ impl Builder {
             self.try_out(&template).await.context("the template does not start")?;
         }
         let source = source[..source.floor_char_boundary(MAX_REASON_BYTES)].to_owned();
-        if is_new || old.source != source {
-            let (name, template) = (name.to_string(), Some(template));
-            self.client
-                .put_template(PutTemplateRequest { name, template, temporary: false, source })
-                .await?;
-        }
-        Ok(())
+        let is_changed = is_new || old.source != source;
+        let (name, template) = (name.to_string(), Some(template));
+        Ok(is_changed.then_some(PutTemplateRequest { name, template, temporary: false, source }))
     }
 
     /// Ends the VMs that a failure or an interruption has left.

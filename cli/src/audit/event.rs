@@ -148,6 +148,10 @@ impl Event {
                         limit => self.put(name, nonzero(limit)),
                     }
                 }
+                if let Some(rule) = &set.residency {
+                    let regions = rule.regions.join(",");
+                    self.put("residency", if regions.is_empty() { "any" } else { &regions });
+                }
                 let chosen = set.reactions.unwrap_or_default();
                 for (name, reaction) in
                     [("on_low", chosen.low), ("on_medium", chosen.medium), ("on_high", chosen.high)]

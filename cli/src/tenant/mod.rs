@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use mayfly_client::Client;
 use mayfly_proto::egress::{EVERYWHERE, canonical};
-use mayfly_proto::id::TenantName;
-use mayfly_proto::public::change::{Change, SetGrant, SetTenant};
+use mayfly_proto::id::{RegionName, TenantName};
+use mayfly_proto::public::change::{Change, Residency, SetGrant, SetTenant};
 use mayfly_proto::public::{Grant, Privilege, Quota, Scope, Tenant};
 use mayfly_proto::types::{Reaction, Reactions};
 use mayfly_proto::{saturate, unix_ms};
@@ -38,7 +38,7 @@ pub enum Action {
         #[arg(long, value_name = "WHO")]
         owner: Option<String>,
     },
-    /// Change a tenant's weight, quotas or reactions to tripwires; `none` lifts a quota
+    /// Change a tenant's weight, quotas, residency or reactions to tripwires; `none` lifts a quota
     Update(Settings),
     /// List the tenants, with their quotas and grants
     List(Listing),
@@ -113,6 +113,15 @@ pub struct Settings {
     /// The same for high [at first: as for medium]
     #[arg(long, value_name = "REACTION", value_parser = one_of(REACTIONS, Reaction::name))]
     on_high: Option<Reaction>,
+    /// The only regions in which its work may run, as `eu,uk`, or `any` [at first: any]
+    #[arg(long, value_name = "REGIONS", value_parser = residency)]
+    residency: Option<Residency>,
+}
+
+fn residency(text: &str) -> Result<Residency> {
+    let names = text.split(',').filter(|_| text != "any");
+    let regions = names.map(|name| Ok(name.parse::<RegionName>()?.to_string()));
+    Ok(Residency { regions: regions.collect::<Result<_>>()? })
 }
 
 fn count(text: &str) -> Result<u64> {
@@ -215,6 +224,7 @@ impl From<Settings> for Change {
             on_low,
             on_medium,
             on_high,
+            residency,
         } = settings;
         let [vms, cpus, memory_mib, queued, storage_mib] =
             [vms, cpus, memory, queued, storage].map(Option::unwrap_or_default);
@@ -225,6 +235,7 @@ impl From<Settings> for Change {
             weight: weight.unwrap_or_default(),
             quota,
             reactions: Some(Reactions { low, medium, high }),
+            residency,
         })
     }
 }

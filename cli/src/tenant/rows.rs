@@ -17,6 +17,8 @@ pub struct TenantRow {
     grants: Vec<GrantRow>,
     reactions: ReactionsRow,
     secrets: Vec<String>,
+    /// Empty for any region.
+    residency: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -74,7 +76,7 @@ impl From<Grant> for GrantRow {
 
 impl From<Tenant> for TenantRow {
     fn from(
-        Tenant { name, weight, quota, in_use, grants, reactions, secrets, .. }: Tenant,
+        Tenant { name, weight, quota, in_use, grants, reactions, secrets, residency, .. }: Tenant,
     ) -> Self {
         let [low, medium, high] = [Severity::Low, Severity::Medium, Severity::High]
             .map(|severity| reactions.unwrap_or_default().to(severity).name());
@@ -86,16 +88,17 @@ impl From<Tenant> for TenantRow {
             grants: grants.into_iter().map(GrantRow::from).collect(),
             reactions: ReactionsRow { low, medium, high },
             secrets: secrets.into_iter().map(|secret| secret.name).collect(),
+            residency,
         }
     }
 }
 
 impl Row for TenantRow {
     const HEADINGS: &[&str] =
-        &["NAME", "WEIGHT", "VMS", "CPUS", "MEMORY", "QUEUED", "STORAGE", "GRANTS"];
+        &["NAME", "WEIGHT", "VMS", "CPUS", "MEMORY", "QUEUED", "STORAGE", "GRANTS", "RESIDENCY"];
 
     fn cells(&self) -> Vec<String> {
-        let Self { name, weight, quota, in_use, grants, .. } = self;
+        let Self { name, weight, quota, in_use, grants, residency, .. } = self;
         let share = |used, limit: Option<u64>, show: fn(u64) -> String| {
             Vec::from_iter([used].into_iter().chain(limit).map(show)).join("/")
         };
@@ -110,6 +113,7 @@ impl Row for TenantRow {
             share(in_use.queued, quota.queued, count),
             share(in_use.storage_mib, quota.storage_mib, show_mebibytes),
             Vec::from_iter(live).join(","),
+            residency.join(","),
         ]
     }
 }

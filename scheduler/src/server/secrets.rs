@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use mayfly_proto::egress::{Rules, host_name};
@@ -107,29 +108,51 @@ impl Scheduler {
         Ok(())
     }
 
+    async fn put_keys_on_quorum(&self) -> Result<(), Status> {
+        let voters = self.ask(|replica| replica.raft.store().conf_state.voters.clone()).await?;
+        let is_quorum = |synced: &[u64]| {
+            2 * voters.iter().filter(|voter| synced.contains(voter)).count() > voters.len()
+        };
+        self.trade_keys(is_quorum).await?.then_some(()).ok_or_else(|| {
+            Status::unavailable("the key that seals secrets can't reach a quorum of schedulers")
+        })
+    }
+
+    /// The names of the sealing keys that this scheduler has.
+    pub fn held_keys(&self) -> Vec<Bytes> {
+        self.0.parts.keyring.names()
+    }
+
+    /// For another region, which has those named in `held`: the rest of those in use.
+    pub fn keys_beyond(&self, held: &[Bytes]) -> Vec<Bytes> {
+        let names = self.state().records.sealing_keys.clone();
+        let lacked = names.iter().filter(|name| !held.contains(name));
+        lacked.filter_map(|name| self.0.parts.keyring.get(name)).map(|key| key.root()).collect()
+    }
+
+    /// Returns once a quorum has synced them.
+    pub async fn adopt_keys(&self, keys: Vec<Bytes>) -> Result<(), Status> {
+        if keys.is_empty() {
+            return Ok(());
+        }
+        self.merge_keys(Keyring { keys }).await?;
+        self.put_keys_on_quorum().await
+    }
+
     /// The key that was used last if it can be had, and in any case one that a quorum has synced.
     async fn key_for_sealing(&self) -> Result<Arc<SealingKey>, Status> {
-        let voters = self.ask(|replica| replica.raft.store().conf_state.voters.clone()).await?;
-        let on_quorum = async || {
-            let is_quorum = |synced: &[u64]| {
-                2 * voters.iter().filter(|voter| synced.contains(voter)).count() > voters.len()
-            };
-            self.trade_keys(is_quorum).await?.then_some(()).ok_or_else(|| {
-                Status::unavailable("the key that seals secrets can't reach a quorum of schedulers")
-            })
-        };
         let in_use = || {
             let names = self.state().records.sealing_keys.clone();
             names.iter().rev().find_map(|name| self.0.parts.keyring.get(name))
         };
         if in_use().is_none() {
-            on_quorum().await?;
+            self.put_keys_on_quorum().await?;
         }
         let key = match in_use() {
             Some(key) => key,
             None => self.blocking(|scheduler| scheduler.0.parts.keyring.any()).await?,
         };
-        on_quorum().await.map(|()| key)
+        self.put_keys_on_quorum().await.map(|()| key)
     }
 
     /// Only the sealed value leaves this process. `key` is the id of the caller's API key.

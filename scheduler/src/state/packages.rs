@@ -58,25 +58,43 @@ impl State {
             }
             None => {}
         }
+        self.keep_package(version, stored, effects)
+    }
+
+    /// Fails unless every blob is there.
+    pub(super) fn keep_package(
+        &mut self,
+        version: String,
+        stored: StoredPackage,
+        effects: &mut Effects,
+    ) -> Result<(), Status> {
         self.blob_keys(&stored.tenant, stored.blobs())?.iter().for_each(|key| self.hold_blob(key));
         // A worker may have been told to run it while the store lacked it.
         effects.software_changed |= self.records.needs_package(&version);
+        self.drop_package(&version);
         self.records.packages.insert(version, stored);
         Ok(())
     }
 
-    pub(super) fn remove_package(&mut self, version: &str) -> Result<(), Status> {
+    pub fn check_removable(&self, version: &str) -> Result<(), Status> {
         let package = self.records.package(version);
         if let Some(reason) = package.and_then(|package| self.records.why_package_stays(package)) {
             return Err(Status::failed_precondition(format!(
                 "can't remove {version}: {reason}; roll out another version first"
             )));
         }
+        Ok(())
+    }
+
+    pub(super) fn remove_package(&mut self, version: &str) -> Result<(), Status> {
+        self.check_removable(version).map(|()| self.drop_package(version))
+    }
+
+    fn drop_package(&mut self, version: &str) {
         if let Some(stored) = self.records.packages.remove(version) {
             let keys = self.blob_keys(&stored.tenant, stored.blobs());
             keys.iter().flatten().for_each(|key| self.release_blob(key));
         }
-        Ok(())
     }
 
     /// Whose blob it is, if it is part of a package that is wanted of the worker.

@@ -8,7 +8,7 @@ use mayfly_proto::types::{Part, Revocation, WorkerInfo};
 use tonic::Status;
 
 use super::{Effects, Host, JobId, State};
-use crate::format::Records;
+use crate::format::{Records, Revocations};
 
 /// Every worker is sent them all.
 const MAX_REVOCATIONS: usize = 1024;
@@ -88,6 +88,25 @@ impl State {
         effects.software_changed = true;
         self.revoked(effects);
         Ok(())
+    }
+
+    /// For each part, the earlier deadline wins.
+    pub(super) fn copy_revocations(
+        &mut self,
+        version: &str,
+        theirs: Revocations,
+        effects: &mut Effects,
+    ) {
+        let known = &mut self.records.revocations.entry(version.into()).or_default().by_part;
+        let rank = |one: &Revocation| (one.deadline_unix_ms, one.reason.clone());
+        for revocation in theirs.by_part {
+            match known.iter_mut().find(|one| one.parts == revocation.parts) {
+                Some(one) if rank(&revocation) < rank(one) => *one = revocation,
+                Some(_) => {}
+                None => known.push(revocation),
+            }
+        }
+        self.revoked(effects);
     }
 
     /// Jobs that run on past a deadline, on workers whose release has no rollouts.

@@ -57,27 +57,36 @@ impl State {
         }
         let alike = tenant.secrets.values().filter(|one| one.rules().temporary == secret.temporary);
         let most = if secret.temporary { MAX_TEMPORARY } else { MAX_SECRETS };
-        let last_version = match tenant.secrets.get(&secret.name) {
-            Some(known) => known.rules().version,
-            None if alike.count() < most => tenant.deleted_version,
-            None if secret.temporary => {
-                return Err(Status::resource_exhausted(format!(
+        if !tenant.secrets.contains_key(&secret.name) && alike.count() >= most {
+            return Err(Status::resource_exhausted(if secret.temporary {
+                format!(
                     "a tenant's sandboxes add at most {MAX_TEMPORARY} different headers; wait for some to end"
-                )));
-            }
-            None => {
-                return Err(Status::resource_exhausted(format!(
-                    "a tenant has at most {MAX_SECRETS} secrets; delete one first"
-                )));
-            }
-        };
-        (secret.version, secret.set_unix_ms, secret.set_by) = (last_version + 1, unix_ms, by);
+                )
+            } else {
+                format!("a tenant has at most {MAX_SECRETS} secrets; delete one first")
+            }));
+        }
+        (secret.version, secret.set_unix_ms, secret.set_by) = (0, unix_ms, by);
+        self.keep_secret(&owner, sealed, effects)
+    }
+
+    /// A copy keeps its version, unless this region's workers may have had that one.
+    pub(super) fn keep_secret(
+        &mut self,
+        owner: &str,
+        mut sealed: SealedSecret,
+        effects: &mut Effects,
+    ) -> Result<(), Status> {
+        let (tenant, secret) = (self.tenant_mut(owner)?, sealed.secret.get_or_insert_default());
+        let known = tenant.secrets.get(&secret.name);
+        let last_version = known.map_or(tenant.deleted_version, |known| known.rules().version);
+        secret.version = secret.version.max(last_version + 1);
         let (name, key) = (secret.name.clone(), sealed.key.clone());
         tenant.secrets.insert(name.clone(), sealed);
         self.records.sealing_keys.retain(|known| *known != key);
         self.forget_unused_keys();
         self.records.sealing_keys.push(key);
-        self.police(&owner, |spec| names(spec, &name), effects);
+        self.police(owner, |spec| names(spec, &name), effects);
         Ok(())
     }
 

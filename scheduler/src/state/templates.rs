@@ -2,7 +2,7 @@
 
 use mayfly_proto::limits::DEFAULT_TEMPLATE;
 use mayfly_proto::public::{NamedTemplate, PutTemplateRequest};
-use mayfly_proto::types::{Bundle, Spec};
+use mayfly_proto::types::{Bundle, Spec, Template};
 use tonic::Status;
 
 use super::State;
@@ -66,22 +66,45 @@ impl State {
                 "a tenant has at most {MAX_TEMPLATES} templates; delete one first"
             )));
         }
+        if temporary
+            && self.records.ledger.is_some()
+            && self.lasting_template(&tenant, &name).is_some()
+        {
+            return Err(Status::already_exists(format!(
+                "every region has the template {name}, so a temporary one can't take its name"
+            )));
+        }
         self.admit(&tenant, 0)?;
-        let manifest = Manifest { tenant: tenant.clone(), template, ..Manifest::default() };
-        self.blob_keys(&tenant, manifest.blobs())?;
-        self.keep_manifest(&digest, manifest);
-        self.drop_alias(&tenant, &name);
         let alias = Alias { digest, temporary, source, created: self.records.time };
-        self.index.account(&tenant).stored_bytes += alias.overhead();
-        self.tenant_mut(&tenant)?.templates.insert(name, alias);
+        self.keep_template(&tenant, name, alias, template)
+    }
+
+    /// Fails unless every blob is there.
+    pub(super) fn keep_template(
+        &mut self,
+        tenant: &str,
+        name: String,
+        alias: Alias,
+        template: Option<Template>,
+    ) -> Result<(), Status> {
+        self.tenant_mut(tenant)?;
+        let manifest = Manifest { tenant: tenant.into(), template, ..Manifest::default() };
+        self.blob_keys(tenant, manifest.blobs())?;
+        self.keep_manifest(&alias.digest, manifest);
+        self.drop_alias(tenant, &name);
+        self.index.account(tenant).stored_bytes += alias.overhead();
+        self.tenant_mut(tenant)?.templates.insert(name, alias);
         Ok(())
+    }
+
+    pub(super) fn lasting_template(&self, tenant: &str, name: &str) -> Option<&Alias> {
+        self.records.tenants.get(tenant)?.templates.get(name).filter(|alias| !alias.temporary)
     }
 
     /// Its layers then stay only while something else holds them. A temporary template's are what
     /// the cache is for.
     pub(super) fn delete_template(&mut self, Named { tenant, name }: Named) {
-        let alias = self.records.tenants.get(&tenant).and_then(|one| one.templates.get(&name));
-        if let Some(alias) = alias.filter(|alias| !alias.temporary) {
+        if let Some(alias) = self.lasting_template(&tenant, &name) {
             let keys = self.blob_keys(&tenant, self.records.manifests[&alias.digest].blobs());
             for key in keys.iter().flatten() {
                 self.records.blobs.entry(key.clone()).and_modify(|blob| blob.cached_us = None);

@@ -18,6 +18,25 @@ fn within(limit: u64, amount: u64) -> bool {
     limit == 0 || amount <= limit
 }
 
+fn combine(old: Option<Quota>, new: Option<Quota>, pick: fn(u64, u64) -> u64) -> Option<Quota> {
+    let (old, new) = (old.unwrap_or_default(), new.unwrap_or_default());
+    Some(Quota {
+        vms: pick(old.vms, new.vms),
+        cpus: pick(old.cpus, new.cpus),
+        memory_mib: pick(old.memory_mib, new.memory_mib),
+        queued: pick(old.queued, new.queued),
+        storage_mib: pick(old.storage_mib, new.storage_mib),
+    })
+}
+
+fn changed(quota: Option<Quota>, changes: Option<Quota>) -> Option<Quota> {
+    combine(quota, changes, |old, new| match new {
+        0 => old,
+        u64::MAX => 0,
+        new => new,
+    })
+}
+
 impl Tenant {
     pub fn may(&self, privilege: Privilege, unix_ms: u64) -> bool {
         self.grant(privilege, unix_ms).is_some()
@@ -95,9 +114,12 @@ impl State {
             && !(may_queue && tenant.has_room(account.vms, account.used, spec))
     }
 
-    /// Whether the tenant may queue this many more, and store any more.
+    /// Whether the tenant may queue this many more here, and store any more.
     pub(super) fn admit(&mut self, tenant: &str, count: u32) -> Result<(), Status> {
         let quota = self.tenant_mut(tenant)?.quota.unwrap_or_default();
+        if count > 0 {
+            self.check_residency(tenant)?;
+        }
         let account = &self.index.accounts[tenant];
         if count > 0 && !within(quota.queued, account.queued + u64::from(count)) {
             let (queued, most) = (account.queued, quota.queued);
@@ -116,6 +138,7 @@ impl State {
     ) -> Result<(), Status> {
         match change.ok_or(Status::invalid_argument("the change is empty"))? {
             Kind::SetTenant(tenant) => {
+                tenant.residency.iter().try_for_each(|rule| self.check_regions(&rule.regions))?;
                 let name = tenant.name.clone();
                 let before = self.records.tenants.get(&name).and_then(|known| known.reactions);
                 self.set_tenant(tenant);
@@ -124,15 +147,8 @@ impl State {
                 }
             }
             Kind::SetGrant(SetGrant { tenant, grant }) => {
-                let (grants, mut grant) =
-                    (&mut self.tenant_mut(&tenant)?.grants, grant.unwrap_or_default());
-                grant.granted_by = by;
-                grants.retain(|earlier| earlier.privilege != grant.privilege);
-                let is_ceiling = grant.privilege() == Privilege::Egress;
-                grants.push(grant);
-                if is_ceiling {
-                    self.police(&tenant, |spec| spec.egress.is_some(), effects);
-                }
+                let grant = Grant { granted_by: by, ..grant.unwrap_or_default() };
+                self.set_grant(&tenant, grant, effects)?;
             }
             Kind::AddKey(key) => {
                 self.tenant_mut(&key.tenant)?;
@@ -152,10 +168,30 @@ impl State {
         Ok(())
     }
 
-    fn set_tenant(&mut self, SetTenant { name, weight, quota, reactions }: SetTenant) {
+    pub(super) fn set_grant(
+        &mut self,
+        tenant: &str,
+        grant: Grant,
+        effects: &mut Effects,
+    ) -> Result<(), Status> {
+        let grants = &mut self.tenant_mut(tenant)?.grants;
+        grants.retain(|earlier| earlier.privilege != grant.privilege);
+        let is_ceiling = grant.privilege() == Privilege::Egress;
+        grants.push(grant);
+        if is_ceiling {
+            self.police(tenant, |spec| spec.egress.is_some(), effects);
+        }
+        Ok(())
+    }
+
+    fn tenant_or_new(&mut self, name: String) -> &mut Tenant {
         self.index.accounts.entry(name.clone()).or_default();
         let new = Tenant { weight: 1, quota: Some(DEFAULT_QUOTA), ..Tenant::default() };
-        let tenant = self.records.tenants.entry(name).or_insert(new);
+        self.records.tenants.entry(name).or_insert(new)
+    }
+
+    fn set_tenant(&mut self, SetTenant { name, weight, quota, reactions, residency }: SetTenant) {
+        let tenant = self.tenant_or_new(name);
         if weight != 0 {
             tenant.weight = weight;
         }
@@ -167,19 +203,27 @@ impl State {
                 high: new.high.or(old.high),
             });
         }
-        let (old, new) = (tenant.quota.unwrap_or_default(), quota.unwrap_or_default());
-        let pick = |old, new| match new {
-            0 => old,
-            u64::MAX => 0,
-            new => new,
-        };
-        tenant.quota = Some(Quota {
-            vms: pick(old.vms, new.vms),
-            cpus: pick(old.cpus, new.cpus),
-            memory_mib: pick(old.memory_mib, new.memory_mib),
-            queued: pick(old.queued, new.queued),
-            storage_mib: pick(old.storage_mib, new.storage_mib),
-        });
+        if let Some(residency) = residency {
+            tenant.residency = residency.regions;
+        }
+        tenant.quota = changed(tenant.quota, quota);
+        if tenant.home_quota.is_some() {
+            let latest = |old, new| if new == 0 { old } else { new };
+            tenant.quota_changes = combine(tenant.quota_changes, quota, latest);
+        }
+    }
+
+    /// Takes another region's settings whole, but for the quotas that this one has set itself.
+    pub(super) fn copy_tenant(&mut self, settings: SetTenant, effects: &mut Effects) {
+        let SetTenant { name, weight, quota, reactions, residency } = settings;
+        let is_home = self.is_home();
+        let tenant = self.tenant_or_new(name.clone());
+        (tenant.weight, tenant.residency) = (weight, residency.unwrap_or_default().regions);
+        tenant.home_quota = quota.filter(|_| !is_home);
+        tenant.quota = changed(quota, tenant.quota_changes);
+        if std::mem::replace(&mut tenant.reactions, reactions) != reactions {
+            self.police(&name, |_| true, effects);
+        }
     }
 
     fn revoke_key(&mut self, id: &str) -> Result<(), Status> {

@@ -50,6 +50,11 @@ impl SealingKey {
         self.signer.public_key().as_ref()
     }
 
+    /// The key itself.
+    pub fn root(&self) -> Bytes {
+        Bytes::copy_from_slice(&self.root)
+    }
+
     pub fn seal(&self, tenant: &str, secret: &Secret, value: &[u8]) -> SealedSecret {
         let mut ciphertext = value.to_vec();
         let nonce = self.cipher.seal_in_place_append_tag(binding(tenant, secret), &mut ciphertext);
@@ -92,6 +97,10 @@ impl Keyring {
         self.keys.lock().iter().find(|key| key.name() == name).cloned()
     }
 
+    pub fn names(&self) -> Vec<Bytes> {
+        self.keys.lock().iter().map(|key| Bytes::copy_from_slice(key.name())).collect()
+    }
+
     /// One that is already there, or else a new one.
     pub fn any(&self) -> Result<Arc<SealingKey>> {
         let _one_at_a_time = self.writing.lock();
@@ -108,7 +117,7 @@ impl Keyring {
         let _one_at_a_time = self.writing.lock();
         let theirs = theirs.iter().map(|root| root[..].try_into()).collect::<Result<_, _>>();
         self.store(theirs.context("a peer's key has the wrong length")?)?;
-        Ok(self.keys.lock().iter().map(|key| Bytes::copy_from_slice(&key.root)).collect())
+        Ok(self.keys.lock().iter().map(|key| key.root()).collect())
     }
 
     fn store(&self, more: Vec<[u8; blake3::KEY_LEN]>) -> Result<()> {

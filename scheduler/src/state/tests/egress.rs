@@ -13,7 +13,7 @@ fn with_secret(allow: &[&str], name: &str) -> Spec {
 }
 
 impl Fleet {
-    fn set_secret(&mut self, name: &str) -> Reply {
+    pub fn set_secret(&mut self, name: &str) -> Reply {
         let secret =
             Some(Secret { name: name.into(), hosts: texts(&["api.test"]), ..Secret::default() });
         let sealed = Some(SealedSecret { secret, ..SealedSecret::default() });
@@ -31,7 +31,7 @@ impl Fleet {
     }
 
     /// The singles whose policies the last entry sent again.
-    fn policed(&self) -> Vec<&str> {
+    pub fn policed(&self) -> Vec<&str> {
         let ids = self.orders.iter().filter_map(|(_, order)| match order {
             Order::Police(JobId::Single(id)) => Some(id.as_str()),
             _ => None,
@@ -39,7 +39,7 @@ impl Fleet {
         ids.collect()
     }
 
-    fn policy(&self, id: &str) -> Option<mayfly_proto::fleet::Policy> {
+    pub fn policy(&self, id: &str) -> Option<mayfly_proto::fleet::Policy> {
         self.state.records.policy(&self.state.records.job(&JobId::Single(id.into())).unwrap())
     }
 

@@ -1,0 +1,188 @@
+//! What regions share, through partitions and a restore of the home.
+
+use std::fs;
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::harness::{
+    Layer, Regions, User, column, eventually, files_holding, noise, row, saved_image, tool,
+};
+
+const ALL: [&str; 3] = ["us", "eu", "ap"];
+const VALUE: &str = "a-value-for-every-region";
+const NO_HOME: &str = "only the home region, us, can make this change";
+
+fn is_known(user: &User) -> bool {
+    user.mayfly("tenant list").finish().status == Some(0)
+}
+
+fn id_of(key: &str) -> String {
+    blake3::hash(key.as_bytes()).to_hex()[..12].into()
+}
+
+/// The live grants of `lab`, and then its secrets.
+fn holdings(user: &User) -> Vec<String> {
+    let tenants = user.list("tenant list");
+    let lab = row(&tenants, json!({"name": "lab"}));
+    let grants = lab["grants"].as_array().unwrap().iter().filter(|grant| grant["live"] == true);
+    let secrets = lab["secrets"].as_array().unwrap().iter().map(|name| name.as_str().unwrap());
+    let mut held = column(grants, "privilege");
+    held.sort();
+    held.into_iter().chain(secrets.map(Into::into)).collect()
+}
+
+#[track_caller]
+fn await_everywhere(regions: &Regions, what: &str, holds: impl Fn(&User) -> bool) {
+    for name in ALL {
+        eventually(&format!("{what} in {name}"), || holds(&regions.at(name)));
+    }
+}
+
+fn isolate_home(regions: &Regions) {
+    regions.isolate("us");
+    for other in ["eu", "ap"] {
+        regions.await_seen(other, "us", "unreachable");
+        regions.await_seen("us", other, "unreachable");
+    }
+}
+
+/// Returns the key of a new tenant, `lab`.
+fn writes_hold_everywhere_on_return(regions: &Regions) -> String {
+    let [us, eu, ap] = ALL.map(|name| regions.at(name));
+    let key = eu.tenant("lab", "--vms 5 --weight 3").key;
+    assert!(ALL.iter().all(|name| is_known(&regions.at(name).with_key(key.clone()))));
+    us.grant("lab", "root");
+    ap.with_key(key.clone()).set_secret("token --host api.test", VALUE);
+    eu.mayfly("tenant update lab --vms 9 --weight 4").ok();
+    us.mayfly("tenant update lab --vms 2 --cpus 6").ok();
+    for (user, vms) in [(&us, 2), (&eu, 9), (&ap, 2)] {
+        assert_eq!(holdings(user), ["emulated", "root", "token"]);
+        let tenants = user.list("tenant list");
+        let quota = &row(&tenants, json!({"name": "lab", "weight": 4}))["quota"];
+        assert_eq!((&quota["vms"], &quota["cpus"]), (&json!(vms), &json!(6)));
+        assert_eq!(user.mayfly("secret jwks").ok(), us.mayfly("secret jwks").ok());
+    }
+    assert!(us.mayfly("secret jwks").ok().contains("Ed25519"));
+    let exposed = files_holding(VALUE, &[], &[&regions.path("")]);
+    assert!(exposed.is_empty(), "the value is in {exposed:?}");
+    key
+}
+
+fn a_package_reaches_every_region(regions: &Regions) {
+    let files = Layer::default().file("firecracker-v9.0.0-x86_64", 0o755, noise(3 << 20)).file(
+        "jailer-v9.0.0-x86_64",
+        0o755,
+        "",
+    );
+    fs::write(regions.path("release"), files.finish()).unwrap();
+    tool(Command::new("gzip").arg(regions.path("release")));
+    let add = regions.at("eu").mayfly("kernel add --firecracker release.gz");
+    add.in_folder(regions.path("")).ok();
+    let stored = |name| column(&regions.at(name).list("kernel list"), "version");
+    assert_eq!(ALL.map(stored), [["v9.0.0"]; 3]);
+    regions.at("ap").mayfly("kernel remove v9.0.0").ok();
+    assert!(ALL.map(stored).iter().all(Vec::is_empty));
+}
+
+fn revocations_need_no_home_and_win(regions: &Regions, key: &str) {
+    let [us, eu, ap] = ALL.map(|name| regions.at(name));
+    isolate_home(regions);
+    eu.mayfly("tenant key create lab").refused(NO_HOME);
+    eu.mayfly("secret set other --host api.test").given(VALUE).refused(NO_HOME);
+    eu.with_key(key.into()).mayfly("secret delete token").ok();
+    eu.mayfly(&format!("tenant key revoke {}", id_of(key))).ok();
+    eu.mayfly("tenant ungrant lab root").ok();
+    eu.mayfly("kernel revoke 6.1.0-1 --reason CVE-0000-1").ok();
+    ap.with_key(key.into()).mayfly("tenant list").refused("has been revoked");
+    assert_eq!(holdings(&ap), ["emulated"]);
+    let audit = ap.mayfly("audit --json").ok();
+    assert!(audit.contains(&format!("{}, copied from eu", id_of(key))), "{audit}");
+
+    us.grant("lab", "root");
+    us.with_key(key.into()).set_secret("token --host api.test", "later");
+    let later = us.mayfly("tenant key create lab").word();
+    regions.heal();
+    await_everywhere(regions, "the revocations and the new key hold", |admin| {
+        is_known(&admin.with_key(later.clone()))
+            && !is_known(&admin.with_key(key.into()))
+            && holdings(admin) == ["emulated"]
+            && admin.mayfly("kernel list --json").ok().contains("CVE-0000-1")
+    });
+
+    regions.await_linked(&ALL);
+    ap.grant("lab", "root");
+    assert_eq!(ALL.map(|name| holdings(&regions.at(name))), [["emulated", "root"]; 3]);
+}
+
+fn a_restored_home_catches_up(regions: &mut Regions) {
+    let us = regions.at("us");
+    let doomed = us.mayfly("tenant key create lab").word();
+    us.mayfly("scheduler backup backup").in_folder(regions.path("")).ok();
+    us.mayfly(&format!("tenant key revoke {}", id_of(&doomed))).ok();
+    let newer = us.mayfly("tenant key create lab").word();
+    us.with_key(newer.clone()).set_secret("kept --host api.test", VALUE);
+    let sealing = fs::read(regions.path("us-s1/secrets.key")).unwrap();
+
+    let (_, address) = regions.node("us-s1").addresses().unwrap();
+    regions.node("us-s1").stop(Signal::KILL);
+    fs::remove_dir_all(regions.path("us-s1")).unwrap();
+    let restore =
+        format!("scheduler restore backup --dir us-s1 --name us-s1 --advertise {address}");
+    us.mayfly(&restore).in_folder(regions.path("")).ok();
+    regions.bring_up("us-s1");
+    regions.await_linked(&ALL);
+    let newest = us.mayfly("tenant key create lab").word();
+    await_everywhere(regions, "nothing is lost or revived", |admin| {
+        let works = [&doomed, &newer, &newest].map(|key| is_known(&admin.with_key(key.clone())));
+        works == [false, true, true] && holdings(admin) == ["emulated", "root", "kept"]
+    });
+    assert_eq!(fs::read(regions.path("us-s1/secrets.key")).unwrap(), sealing);
+}
+
+#[test]
+fn writes_reach_every_region_and_revocations_win() {
+    Regions::run(&ALL, |regions| {
+        let key = writes_hold_everywhere_on_return(regions);
+        a_package_reaches_every_region(regions);
+        revocations_need_no_home_and_win(regions, &key);
+        a_restored_home_catches_up(regions);
+    });
+}
+
+#[test]
+fn a_template_from_one_region_runs_in_another_that_is_cut_off() {
+    Regions::run(&ALL, |regions| {
+        for name in ["eu", "ap"] {
+            regions.add_worker(name, 1, "");
+        }
+        let [us, eu, ap] = ALL.map(|name| regions.at(name));
+        let key = us.tenant("lab", "").key;
+        let call = |user: &User, words: &str| {
+            user.with_key(key.clone()).mayfly(words).in_folder(regions.path(""))
+        };
+        let layer = Layer::default().copy("/bin/busybox").file("note", 0o644, "copied").finish();
+        fs::write(regions.path("image.tar"), saved_image(json!({}), &[&layer])).unwrap();
+        call(&eu, "template build tiny --image image.tar").ok();
+        let digests =
+            |user: &User| column(&user.with_key(key.clone()).list("template list"), "digest");
+        assert_eq!([digests(&us), digests(&ap)], [digests(&eu), digests(&eu)]);
+
+        us.mayfly("tenant update lab --residency eu,mars").refused("there is no region \"mars\"");
+        eu.mayfly("tenant update lab --residency eu").ok();
+        call(&ap, "run --region ap true").refused("residency");
+        us.mayfly("tenant update lab --residency any").ok();
+
+        regions.isolate("ap");
+        regions.await_seen("ap", "us", "unreachable");
+        regions.await_seen("us", "ap", "unreachable");
+        call(&ap, "template delete tiny").refused(NO_HOME);
+        call(&eu, "template delete tiny").ok();
+        for from in ["--template tiny", "--image image.tar"] {
+            assert_eq!(call(&ap, &format!("run {from} -- /bin/busybox cat /note")).ok(), "copied");
+        }
+        regions.heal();
+        eventually("the deletion reaches ap", || !call(&ap, "template list").ok().contains("tiny"));
+    });
+}
