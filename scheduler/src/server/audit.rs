@@ -11,6 +11,7 @@ use prost::Message;
 use tonic::Status;
 
 use super::Scheduler;
+use super::skimming::may_name;
 use crate::frame;
 use crate::state::Stretch;
 
@@ -50,11 +51,11 @@ impl Search {
             cursor += 1;
         }
         let mut records = Vec::new();
-        for block in proven {
+        let numbered = (cursor - proven.len() as u64..).zip(proven);
+        let unseen = numbered.filter(|(number, _)| *number >= self.query.cursor);
+        for block in unseen.map(|(_, block)| block).filter(may_name(&self.query.id)) {
             let block = AuditBlock::decode(block).map_err(|_| altered(Altered(cursor)))?;
-            if block.number >= self.query.cursor {
-                records.extend(block.records.into_iter().filter_map(|one| self.query.select(one)));
-            }
+            records.extend(block.records.into_iter().filter_map(|one| self.query.select(one)));
         }
         Ok(Some(AuditPage { records, cursor: cursor.max(self.query.cursor), done: false }))
     }

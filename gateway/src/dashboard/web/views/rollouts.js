@@ -1,0 +1,68 @@
+import { ask } from "../api.js";
+import { h } from "../dom.js";
+import { badge, badges, bar, card, clipped, empty, figures, heading, idLink, muted } from "../parts.js";
+import { numberedPager, shares, table } from "../parts.js";
+import { count, time } from "../units.js";
+/** @import { Rollout, Tally } from "../answers.js" */
+/** @import { Figure, View } from "../parts.js" */
+
+/** @param {Omit<Rollout, "steps">} rollout */
+const progress = ({ states, workers }) => bar(shares({ ...states, waiting: 0 }), workers);
+
+/** @type {(label: string, tally: Tally) => Figure} */
+const failures = (label, { ended, crashed, infra_errors }) => [
+  label,
+  [count(crashed + infra_errors), muted(` / ${count(ended)}`)],
+  muted(`${count(crashed)} crashed, ${count(infra_errors)} infra_error`),
+];
+
+/** @type {View} */
+export const rollouts = (visit) => async () => {
+  const { id, from } = visit.parameters;
+  const { rollout, all, page } = await ask("rollouts", { id, from });
+  if (!rollout) return [heading("Rollouts"), empty("There has been no rollout. `mayfly rollout start` begins one.")];
+  const { part, version, state, reason, states, workers } = rollout;
+  return [
+    heading(["Rollout of ", part, " ", h("code", {}, version)], badge(state), muted(reason)),
+    figures([
+      ["Workers upgraded", [count(states.done ?? 0), muted(` / ${count(workers)}`)], progress(rollout)],
+      ["At a time", count(rollout.max_unavailable)],
+      failures("Failures on the old version", rollout.before),
+      failures("Failures on the new version", rollout.after),
+    ]),
+    card(
+      "Workers",
+      badges(states),
+      table(
+        rollout.steps,
+        [
+          ["Wave", ({ wave }) => (wave === 0 ? "canary" : count(wave))],
+          ["Worker", ({ worker }) => worker],
+          ["Domain", ({ domain }) => domain],
+          ["From", (step) => h("code", {}, step.from)],
+          ["State", (step) => badge(step.state)],
+          ["Reason", (step) => clipped(step.reason), "wide"],
+        ],
+        "It has no worker to upgrade.",
+      ),
+      numberedPager(workers, page),
+    ),
+    card(
+      "The last rollouts",
+      null,
+      table(
+        all,
+        [
+          ["Id", (one) => idLink("rollouts", one.id)],
+          ["Part", (one) => one.part],
+          ["Version", (one) => h("code", {}, one.version)],
+          ["State", (one) => badge(one.state)],
+          ["Progress", progress, "wide"],
+          ["Started", ({ started_unix_ms }) => muted(time(started_unix_ms))],
+          ["Ended", ({ ended_unix_ms }) => ended_unix_ms > 0 && muted(time(ended_unix_ms))],
+        ],
+        "",
+      ),
+    ),
+  ];
+};
