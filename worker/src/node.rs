@@ -28,7 +28,7 @@ pub struct Node {
     incarnation: String,
     pub around: Surroundings,
     records: Folder,
-    sandboxes: watch::Sender<HashMap<Attempt, Arc<Sandbox>>>,
+    pub sandboxes: watch::Sender<HashMap<Attempt, Arc<Sandbox>>>,
 }
 
 impl Node {
@@ -189,7 +189,7 @@ impl Subordinate for Node {
             if self.get(&attempt).is_none()
                 && let Err(error) = self.accept(&attempt, assignment)
             {
-                tracing::warn!("declined {:?}: {error:#}", attempt.sandbox_id);
+                tracing::warn!(id = attempt.sandbox_id, "declined: {error:#}");
                 self.around.news.post(|report| report.declined.push(attempt));
             }
         }

@@ -114,14 +114,15 @@ impl Leader {
         state: &State,
         worker: u32,
         session: u64,
-        Report { pools, mut ready, mut ended, mut declined, info, mut upgraded, .. }: Report,
+        Report { pools, mut ready, mut ended, mut declined, info, mut upgraded, draining, .. }: Report,
     ) {
         let Some(post) = self.posts.get_mut(worker as usize) else { return };
         // The worker repeats it all in its next session.
         post.session.take_if(|open| open.id == session && self.ops.len() >= MAX_INBOX);
         let Some(session) = post.session.as_mut().filter(|open| open.id == session) else { return };
         post.heard_at = Some(self.ticks);
-        if let Some(Pools { pools }) = pools {
+        session.draining |= draining;
+        if let Some(Pools { pools, .. }) = pools {
             session.pools = pools;
         }
         // The state machine would ignore the rest, but it would still fill the log. No `forget` may
@@ -200,6 +201,10 @@ impl Leader {
         }
     }
 
+    pub(super) fn uptime_us(&self, clock: Clock) -> u64 {
+        clock.monotonic_us.wrapping_add(self.uptime_offset_us)
+    }
+
     pub(super) fn next_entry(
         &mut self,
         inbox: &mut VecDeque<Command>,
@@ -216,7 +221,7 @@ impl Leader {
             self.ops.pop_front().map(|op| Command { op: Some(op), ..Command::default() })
         });
         fill(&mut commands, || inbox.pop_front());
-        let uptime_us = clock.monotonic_us.wrapping_add(self.uptime_offset_us);
+        let uptime_us = self.uptime_us(clock);
         if let Some(advance) = self.pace.look(state, &self.posts, self.ticks, uptime_us) {
             commands.push(Command { op: Some(Op::Advance(advance)), ..Command::default() });
         }
@@ -276,7 +281,10 @@ impl Leader {
                 .session
                 .as_ref()
                 .filter(|open| open.greeting.is_none())?;
-            Some((worker.name.clone(), Pools { pools: session.pools.clone() }))
+            Some((
+                worker.name.clone(),
+                Pools { pools: session.pools.clone(), draining: session.draining },
+            ))
         });
         pools.collect()
     }
@@ -321,7 +329,7 @@ fn offers<'a>(posts: &'a mut [Post], state: &'a State, now: u64) -> Vec<Offer<'a
         let session = post
             .session
             .as_mut()
-            .filter(|open| open.greeting.is_none() && open.rests_until <= now)?;
+            .filter(|open| open.greeting.is_none() && open.rests_until <= now && !open.draining)?;
         Some(Offer {
             number,
             info: worker.info.as_ref()?,

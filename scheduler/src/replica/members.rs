@@ -85,6 +85,12 @@ impl<I: Io> Replica<I> {
         needs.min().unwrap_or(u64::MAX)
     }
 
+    /// By how many entries the last replica trails this one, if this one leads.
+    pub fn greatest_lag(&self) -> Option<u64> {
+        let progress = self.raft.raft.prs().iter().filter(|_| self.leader.is_some());
+        progress.map(|(_, progress)| self.applied.0.saturating_sub(progress.matched)).max()
+    }
+
     /// `None` unless this replica leads.
     pub fn presence(&mut self) -> Option<Presence> {
         let workers = self.lead(|leader, state| leader.pools(state))?;

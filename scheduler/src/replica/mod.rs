@@ -23,6 +23,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use mayfly_telemetry::trace::{self, Trace};
 use parking_lot::RwLock;
 use prost::Message as _;
 use protobuf::Message as _;
@@ -36,6 +37,7 @@ use self::requests::Requests;
 pub use self::requests::no_quorum;
 use crate::format::command::Op;
 use crate::format::{self, Checkpoint, Command};
+use crate::state::chronicle::Chronicle;
 use crate::state::{Reply, State};
 
 pub const TICK_US: u64 = 25_000;
@@ -62,6 +64,14 @@ pub trait Io: Clone {
     fn write_archive(&self, file: u64, offset: u64, frames: &[u8]) -> Result<()>;
     fn read_archive(&self, file: u64, offset: u64) -> Result<Bytes>;
     fn announce(&self, notice: Notice);
+    /// For each entry that is applied. Only the leader that proposed it has a `commit`.
+    fn record(&self, _chronicle: Chronicle, _commit: Option<Commit>) {}
+}
+
+pub struct Commit {
+    /// When the entry was proposed.
+    pub uptime_us: u64,
+    pub took_us: u64,
 }
 
 pub struct Persist {
@@ -395,6 +405,11 @@ impl<I: Io> Replica<I> {
         } else if !entry.data.is_empty() {
             let entry = format::Entry::decode(entry.data).context("a log entry does not decode")?;
             let mut state = self.state.write();
+            let commit = self.leader.as_ref().map(|leader| {
+                let uptime_us = entry.time.unwrap_or_default().uptime_us;
+                Commit { uptime_us, took_us: leader.uptime_us(clock).saturating_sub(uptime_us) }
+            });
+            state.sampler = (commit.is_some() && trace::is_enabled()).then_some(Trace::of);
             let effects = state.apply(entry);
             // Under the lock, so that no reader knows of a frame that is not there yet.
             for (file, (offset, frames)) in &effects.writes {
@@ -414,6 +429,7 @@ impl<I: Io> Replica<I> {
                 self.requests.answer(origin, sequence, reply)
             });
             self.io.announce(Notice::Touched(effects.touched));
+            self.io.record(effects.chronicle, commit);
             if effects.roster_changed {
                 self.announce_roster();
             }

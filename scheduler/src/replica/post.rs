@@ -17,6 +17,7 @@ pub(super) struct Session {
     /// It has been sent the fleet's hosts, and must hear of every change to them.
     pub has_hosts: bool,
     pub pools: Vec<Pool>,
+    pub draining: bool,
     pub rest: u64,
     pub rests_until: u64,
 }
@@ -31,7 +32,17 @@ pub(super) struct Post {
 impl Session {
     pub fn new(id: u64, sender: mpsc::Sender<Orders>, greeting: Option<Vec<Attempt>>) -> Self {
         let (unsent, pools) = Default::default();
-        Self { id, sender, greeting, unsent, has_hosts: false, pools, rest: 0, rests_until: 0 }
+        Self {
+            id,
+            sender,
+            greeting,
+            unsent,
+            has_hosts: false,
+            pools,
+            draining: false,
+            rest: 0,
+            rests_until: 0,
+        }
     }
 }
 

@@ -19,10 +19,12 @@ use tokio::sync::{Notify, Semaphore, watch};
 
 use super::Scheduler;
 use super::peers::Peers;
+use super::telemetry::Recorder;
 use super::watchers::Watchers;
 use crate::format::{Checkpoint, Command};
-use crate::replica::{Clock, Io, Notice, Persist, Recovered, Replica, Standing, TICK_US, Tuning};
+use crate::replica::{Clock, Commit, Io, Notice, Persist, Recovered, Replica, Standing, TICK_US, Tuning};
 use crate::state::State;
+use crate::state::chronicle::Chronicle;
 use crate::store::bucket::Bucket;
 use crate::store::{History, Keyring, Store};
 
@@ -52,6 +54,7 @@ pub struct Shared {
     pub standing: watch::Sender<Standing>,
     pub watchers: Watchers,
     pub peers: Peers,
+    pub recorder: Recorder,
     pub bulk: Arc<Semaphore>,
     pub runtime: Handle,
     /// Archive files that wait for repair.
@@ -92,6 +95,7 @@ pub fn start(parts: Parts, tuning: Tuning, recovered: Recovered) -> Result<Sched
         standing: watch::Sender::default(),
         watchers: Watchers::default(),
         peers: Peers::default(),
+        recorder: Recorder::new(),
         bulk: Arc::new(Semaphore::new(BULK_PROPOSALS)),
         runtime: Handle::current(),
         damaged: Mutex::default(),
@@ -197,6 +201,10 @@ impl Io for Scheduler {
 
     fn read_archive(&self, file: u64, offset: u64) -> Result<Bytes> {
         self.0.parts.store.archive.payload(file, offset).inspect_err(|_| self.0.note_damage(file))
+    }
+
+    fn record(&self, chronicle: Chronicle, commit: Option<Commit>) {
+        self.0.recorder.record(chronicle, commit);
     }
 
     fn announce(&self, notice: Notice) {

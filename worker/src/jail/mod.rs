@@ -246,7 +246,7 @@ impl Drop for Claim {
         let (jails, name) = (Arc::clone(&self.jails), self.name.clone());
         self.jails.removals.spawn(async move {
             if let Err(error) = jails.remove(name.clone()).await {
-                tracing::error!("can't remove the jail {name}: {error:#}");
+                tracing::error!(jail = name, "can't remove the jail: {error:#}");
             }
         });
     }

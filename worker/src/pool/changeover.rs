@@ -72,8 +72,8 @@ impl Pool {
     pub async fn suspend(self: &Arc<Self>) -> Hold {
         let hold = self.change(
             &mut self.state.lock(),
-            |state| state.is_suspended = true,
-            |state| state.is_suspended = false,
+            |state| state.set_suspended(true),
+            |state| state.set_suspended(false),
         );
         self.until(|state| state.leased == Resources::default() && !state.making_jail).await;
         self.factory.drop_spare_jail();

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use mayfly_proto::fleet::Pools;
 use mayfly_proto::types::{self, Resources, Spec};
+use mayfly_telemetry::health::{self, Obstacle};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{sleep, timeout};
@@ -241,6 +242,11 @@ impl Pool {
 }
 
 impl State {
+    fn set_suspended(&mut self, is_suspended: bool) {
+        self.is_suspended = is_suspended;
+        health::set(Obstacle::Upgrading, is_suspended);
+    }
+
     fn report(&self) -> Pools {
         let filled =
             self.kinds.iter().filter(|(key, kind)| kind.proven && key.kernel == self.serving);
@@ -248,6 +254,6 @@ impl State {
             spec: Some(key.spec.clone()),
             ready: kind.ready.len().try_into().unwrap_or(u32::MAX),
         });
-        Pools { pools: pools.collect() }
+        Pools { pools: pools.collect(), ..Pools::default() }
     }
 }

@@ -1,13 +1,14 @@
 //! The one tokio task that owns a sandbox's VM.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use mayfly_proto::fleet::{Ended, Policy};
+use mayfly_proto::fleet::{Attempt, Ended, Policy};
 use mayfly_proto::limits::{MAX_INLINE_BYTES, MAX_REASON_BYTES};
 use mayfly_proto::membership::Member;
 use mayfly_proto::types::{Exit, Outcome, Outputs};
 use mayfly_proto::{saturate, unix_time};
+use mayfly_telemetry::trace::Span;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
@@ -71,6 +72,8 @@ pub(super) fn fault(error: impl Into<anyhow::Error>) -> Exit {
 pub(super) struct Machine {
     pub jail: Option<Jail>,
     pub agent: Option<Agent>,
+    /// Open from when it can run commands, if it is traced.
+    pub span: Option<Box<Span>>,
 }
 
 impl Life {
@@ -107,6 +110,10 @@ impl Life {
             Err(exit) = stay => exit,
             never = sandbox.witness.keep_testifying(&sandbox.schedulers) => match never {},
         };
+        if let Some(span) = vm.span.take() {
+            span.with_ending((&exit).into()).end();
+        }
+        let teardown = sandbox.span("teardown", SystemTime::now()).map(Box::new);
         sandbox.state.send_modify(|state| state.remote = None);
         sandbox.gate.close().await;
         sandbox.conclude(&mut exit, vm.jail.as_ref(), around).await;
@@ -138,7 +145,15 @@ impl Life {
         }
         drop(lease);
         sandbox.witness.testify(&sandbox.schedulers).await;
+        let Attempt { sandbox_id: id, number: attempt } = &sandbox.attempt;
+        tracing::debug!(id, attempt, outcome = exit.outcome().name(), "an attempt has ended");
         sandbox.end(exit, outputs, &around.news);
+        if let Some(span) = teardown {
+            if let Some(jail) = vm.jail {
+                jail.destroy().await;
+            }
+            span.end();
+        }
     }
 
     /// Waits until nobody can need the sandbox's record or output, and deletes them.
@@ -172,7 +187,7 @@ impl Life {
             }
         }
         if let Err(error) = tokio::fs::remove_dir_all(&sandbox.journal.folder).await {
-            tracing::error!("can't delete the output of {}: {error}", sandbox.attempt.sandbox_id);
+            tracing::error!(id = sandbox.attempt.sandbox_id, "can't delete its output: {error}");
         }
     }
 }
@@ -244,7 +259,7 @@ impl Sandbox {
         if let Err(error) =
             self.journal.append(&Record { ended: Some(ended.clone()), ..Record::default() })
         {
-            tracing::error!("can't record the end of {}: {error}", self.attempt.sandbox_id);
+            tracing::error!(id = self.attempt.sandbox_id, "can't record its end: {error}");
         }
         let commands = self.commands.lock();
         self.state.send_modify(|state| state.ended = Some(ended.clone()));

@@ -12,6 +12,7 @@ mod commands;
 pub mod journal;
 pub mod life;
 mod obtain;
+mod peek;
 mod processes;
 mod quarantine;
 mod relay;
@@ -25,7 +26,7 @@ mod turns;
 mod vigil;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use mayfly_proto::fleet::assignment::Work;
 use mayfly_proto::fleet::{Attempt, Ended, Policy};
@@ -33,6 +34,7 @@ use mayfly_proto::id::CommandId;
 use mayfly_proto::limits::MAX_RUNNING_COMMANDS;
 use mayfly_proto::types::{Evidence, Exit, Inputs, Outcome, Reaction, Saved, Spec, Template};
 use mayfly_proto::{saturate, unix_time};
+use mayfly_telemetry::trace::{Span, Trace};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::{Semaphore, mpsc, watch};
@@ -244,6 +246,12 @@ impl Sandbox {
         self.gate.authority(|key| {
             drop(self.journal.append(&Record { authority_key: key, ..Record::default() }))
         })
+    }
+
+    /// `None` unless it is traced.
+    fn span(&self, name: &'static str, start: SystemTime) -> Option<Span> {
+        let trace = Trace::of(&self.attempt.sandbox_id)?;
+        Some(trace.under_attempt(self.attempt.number, name, start))
     }
 
     pub fn is_task(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::BufReader;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use mayfly_proto::types::{Exit, Outcome, Saved};
@@ -16,6 +16,7 @@ use crate::agent::Agent;
 use crate::factory::Vm;
 use crate::image::Root;
 use crate::jail::{Jail, Share};
+use crate::metrics::{Supply, count_vm};
 use crate::pool::Ticket;
 use crate::saved::unpack;
 use crate::snapshot::Snapshot;
@@ -29,6 +30,7 @@ impl Sandbox {
         ticket: Option<Ticket>,
         around: &Surroundings,
     ) -> Result<(Jail, Agent), Exit> {
+        let began = SystemTime::now();
         let obtained = async {
             let ticket = match (ticket, &self.saved) {
                 (Some(ticket), _) => ticket,
@@ -51,6 +53,7 @@ impl Sandbox {
             Ok((vm, Record { warm, ..Record::default() }))
         };
         let (Vm { jail, agent, wire }, mut record) = obtained.await.map_err(fault)?;
+        self.note_supply(record.warm, began);
         record.jail = jail.name().into();
         record.finds_processes |= self.saved.is_none() || self.reboots;
         self.journal.append(&record).map_err(fault)?;
@@ -58,6 +61,18 @@ impl Sandbox {
         self.take_up(record);
         self.gate.open(wire);
         Ok((jail, agent))
+    }
+
+    fn note_supply(&self, is_warm: bool, began: SystemTime) {
+        let supply = match self.saved {
+            Some(_) => Supply::Restore,
+            None if is_warm => Supply::Hit,
+            None => Supply::Miss,
+        };
+        count_vm(supply, began.elapsed().unwrap_or_default());
+        if let Some(span) = self.span("pool", began) {
+            span.with("mayfly.pool", supply.name()).end();
+        }
     }
 
     async fn root(&self, around: &Surroundings) -> Result<(Arc<Root>, bool)> {

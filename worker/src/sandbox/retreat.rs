@@ -82,7 +82,7 @@ impl Sandbox {
     pub(super) async fn retreat(
         &self,
         revocation: &Revocation,
-        Machine { jail, agent }: &mut Machine,
+        Machine { jail, agent, .. }: &mut Machine,
         around: &Surroundings,
     ) -> Exit {
         if let Some(jail) = jail.as_ref().filter(|_| self.can_be_saved()) {
@@ -95,14 +95,16 @@ impl Sandbox {
                 while let Err(error) = self.store_pause(self.pack(jail, agent, around).await).await
                 {
                     anyhow::ensure!(jail.is_alive(), error);
-                    tracing::warn!("can't save {} yet: {error:#}", self.attempt.sandbox_id);
+                    tracing::warn!(id = self.attempt.sandbox_id, "can't save yet: {error:#}");
                     sleep(SAVE_RETRY).await;
                 }
                 Ok(())
             };
             match saved.await {
                 Ok(()) => return tenure::paused(),
-                Err(error) => tracing::error!("can't save {}: {error:#}", self.attempt.sandbox_id),
+                Err(error) => {
+                    tracing::error!(id = self.attempt.sandbox_id, "can't save: {error:#}")
+                }
             }
         }
         let _only_costs_a_repeat =
@@ -135,7 +137,10 @@ impl Sandbox {
             agent.freeze().await
         };
         if !matches!(timeout_at(end, freeze).await, Ok(Ok(()))) {
-            tracing::warn!("{} did not confirm that it has flushed", self.attempt.sandbox_id);
+            tracing::warn!(
+                id = self.attempt.sandbox_id,
+                "the guest did not confirm that it has flushed"
+            );
         }
         while_alive(jail, FLUSH_LIMIT, driver.pause(jail, agent)).await
     }

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::future::pending;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -54,6 +54,7 @@ impl Life {
                 none.insert(jail)
             }
         };
+        vm.span = sandbox.span("guest", SystemTime::now()).map(Box::new);
         if !sandbox.is_task() {
             around.news.post(|report| report.ready.push(sandbox.attempt.clone()));
         }
@@ -123,7 +124,7 @@ impl Life {
                 (Ok(()), _) => return Err(paused()),
                 (Err(error), Some(reply)) => drop(reply.send(error)),
                 (Err(error), None) if is_moving => {
-                    tracing::warn!("can't move {} yet: {error:#}", sandbox.attempt.sandbox_id);
+                    tracing::warn!(id = sandbox.attempt.sandbox_id, "can't move yet: {error:#}");
                     next_move = Instant::now() + SAVE_RETRY;
                 }
                 (Err(error), None) if failed_pauses + 1 == PAUSE_TRIES => {
@@ -135,7 +136,7 @@ impl Life {
                     ));
                 }
                 (Err(error), None) => {
-                    tracing::warn!("can't pause {} yet: {error:#}", sandbox.attempt.sandbox_id);
+                    tracing::warn!(id = sandbox.attempt.sandbox_id, "can't pause yet: {error:#}");
                     (failed_pauses, next_try) = (failed_pauses + 1, Instant::now() + PAUSE_RETRY);
                 }
             }
@@ -181,6 +182,7 @@ impl Sandbox {
     /// Fails with the sandbox's end, if this command brings it about.
     async fn run(&self, agent: &Agent, job: Arc<Job>) -> Result<(), Exit> {
         let (began, spool) = (self.witness.now(), Arc::clone(&job.spool));
+        let started = SystemTime::now();
         let ended = relay::run(self, agent, &job).await;
         // Its input has nowhere to go now.
         job.inputs.lock().await.close();
@@ -193,6 +195,9 @@ impl Sandbox {
                     return Err(exit);
                 }
             };
+        if let Some(span) = self.span("command", started) {
+            span.with_ending((&exit).into()).end();
+        }
         let recorded = self.note_exit(&spool, &exit, false);
         self.retire(spool, exit);
         if recorded.is_ok() {

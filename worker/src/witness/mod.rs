@@ -148,6 +148,7 @@ impl Witness {
 
     /// Says whether it could be written down. If not, the VM is halted.
     pub fn note(&self, mut sighting: Sighting) -> bool {
+        crate::metrics::count_sighting(&sighting);
         let mut state = self.state.lock();
         (sighting.unix_ms, sighting.count) = (unix_ms(), 1);
         sighting.set_reaction(state.reactions.to(sighting.tripwire().severity()));

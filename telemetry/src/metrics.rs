@@ -1,0 +1,188 @@
+//! Instruments, each of which reaches both `/metrics` and the collector.
+//!
+//! One that is made before [`crate::start`], or with neither of the two in use, records nothing.
+//! A label's values come from a fixed list, or from the operator: never from a tenant or a guest.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64};
+
+use mayfly_proto::membership::Member;
+pub use opentelemetry::KeyValue;
+use opentelemetry::global;
+pub use opentelemetry::metrics::Counter;
+use opentelemetry::metrics::{BoundCounter, BoundHistogram, Meter};
+use yasna::tags::TAG_UTCTIME;
+use yasna::{ASN1Result, BERReader};
+
+/// The upper bounds of every histogram's buckets.
+pub const BOUNDS_US: [u64; 18] = [
+    250,
+    500,
+    1_000,
+    2_500,
+    5_000,
+    10_000,
+    25_000,
+    50_000,
+    100_000,
+    250_000,
+    500_000,
+    1_000_000,
+    2_500_000,
+    5_000_000,
+    10_000_000,
+    30_000_000,
+    60_000_000,
+    300_000_000,
+];
+
+pub(crate) static ENABLED: AtomicBool = AtomicBool::new(false);
+/// In Unix seconds. Zero with no certificate.
+static PUBLIC_EXPIRY: AtomicI64 = AtomicI64::new(0);
+
+pub fn are_enabled() -> bool {
+    ENABLED.load(Relaxed)
+}
+
+fn meter() -> Meter {
+    global::meter("mayfly")
+}
+
+fn seconds(micros: u64) -> f64 {
+    micros as f64 / 1e6
+}
+
+/// For labels that are not known ahead. Each addition looks its series up.
+pub fn open_counter(name: &'static str, help: &'static str) -> Counter<u64> {
+    meter().u64_counter(name).with_description(help).build()
+}
+
+/// One series for each value of a label. All start at zero, so that a first event is an increase.
+pub struct Counters(Vec<(&'static str, BoundCounter<u64>)>);
+
+impl Counters {
+    pub fn new(
+        name: &'static str,
+        help: &'static str,
+        label: &'static str,
+        values: impl IntoIterator<Item = &'static str>,
+    ) -> Self {
+        let counter = open_counter(name, help);
+        let series = |value| {
+            let series = counter.bind(&[KeyValue::new(label, value)]);
+            series.add(0);
+            (value, series)
+        };
+        Self(values.into_iter().map(series).collect())
+    }
+
+    pub fn add(&self, value: &str, count: u64) {
+        if let Some((_, series)) = self.0.iter().find(|(known, _)| *known == value) {
+            series.add(count);
+        }
+    }
+}
+
+/// One series of a histogram of durations.
+pub struct Durations(BoundHistogram<f64>);
+
+impl Durations {
+    pub fn new(name: &'static str, help: &'static str, labels: &[KeyValue]) -> Self {
+        let meter = meter();
+        let histogram = meter.f64_histogram(name).with_description(help).with_unit("s");
+        Self(histogram.with_boundaries(BOUNDS_US.map(seconds).into()).build().bind(labels))
+    }
+
+    pub fn record_us(&self, micros: u64) {
+        self.0.record(seconds(micros));
+    }
+}
+
+/// Read at each scrape or export, on a thread that may block. With `None` it has no series.
+pub fn gauge(
+    name: &'static str,
+    help: &'static str,
+    read: impl Fn() -> Option<u64> + Send + Sync + 'static,
+) {
+    let meter = meter();
+    let gauge = meter.u64_observable_gauge(name).with_description(help);
+    gauge.with_callback(move |to| read().into_iter().for_each(|one| to.observe(one, &[]))).build();
+}
+
+/// The same, with a series for each value of a label.
+pub fn gauges<Value: Into<opentelemetry::Value>>(
+    name: &'static str,
+    help: &'static str,
+    label: &'static str,
+    read: impl Fn() -> Option<Vec<(Value, u64)>> + Send + Sync + 'static,
+) {
+    let meter = meter();
+    let gauge = meter.u64_observable_gauge(name).with_description(help).with_callback(move |to| {
+        for (value, reading) in read().unwrap_or_default() {
+            to.observe(reading, &[KeyValue::new(label, value)]);
+        }
+    });
+    gauge.build();
+}
+
+/// The gauges that both daemons have, and that need the node's identity or its folder.
+pub fn watch_node(member: Arc<Member>, dir: PathBuf) {
+    gauges(
+        "mayfly.certificate.expiry.timestamp.seconds",
+        "When this node's certificates expire: its own in the fleet, and the public port's",
+        "certificate",
+        move || {
+            let public = u64::try_from(PUBLIC_EXPIRY.load(Relaxed)).ok().filter(|&at| at > 0);
+            let own = ("node", member.welcome().expires_unix_ms / 1000);
+            Some([own].into_iter().chain(public.map(|at| ("public", at))).collect())
+        },
+    );
+    gauges("mayfly.disk.bytes", "The filesystem of this node's folder", "space", move || {
+        let disk = rustix::fs::statvfs(&dir).ok()?;
+        Some(vec![
+            ("free", disk.f_bavail * disk.f_frsize),
+            ("total", disk.f_blocks * disk.f_frsize),
+        ])
+    });
+}
+
+/// `certificate` is in DER, and is the one that the public port presents from now on.
+pub fn note_public_certificate(certificate: &[u8]) {
+    PUBLIC_EXPIRY.store(expiry(certificate).unwrap_or_default(), Relaxed);
+}
+
+/// rustls keeps a certificate's validity to itself.
+fn expiry(certificate: &[u8]) -> ASN1Result<i64> {
+    let fields = |der: &[u8]| {
+        yasna::parse_der(der, |sequence| sequence.collect_sequence_of(|field| field.read_der()))
+    };
+    let field = |der: &[u8], place: usize| {
+        let missing = yasna::ASN1Error::new(yasna::ASN1ErrorKind::Eof);
+        fields(der)?.into_iter().nth(place).ok_or(missing)
+    };
+    let time = |time: BERReader| match time.lookahead_tag()? {
+        TAG_UTCTIME => Ok(time.read_utctime()?.datetime().unix_timestamp()),
+        _ => Ok(time.read_generalized_time()?.datetime().unix_timestamp()),
+    };
+    // RFC 5280: the validity follows the version, serial number, algorithm and issuer.
+    let validity = field(&field(certificate, 0)?, 4)?;
+    yasna::parse_der(&field(&validity, 1)?, time)
+}
+
+#[cfg(test)]
+mod tests {
+    use rcgen::{CertificateParams, KeyPair, date_time_ymd};
+
+    #[test]
+    fn expiry_is_read_in_both_of_its_encodings() {
+        for (year, expected) in [(2030, 1_893_456_000), (2060, 2_840_140_800)] {
+            let mut params = CertificateParams::default();
+            params.not_after = date_time_ymd(year, 1, 1);
+            let certificate = params.self_signed(&KeyPair::generate().unwrap()).unwrap();
+            assert_eq!(super::expiry(certificate.der()), Ok(expected));
+        }
+        assert!(super::expiry(b"\x30\x00").is_err());
+    }
+}
