@@ -37,7 +37,7 @@ pub enum Action {
     },
 }
 
-fn address(text: &str) -> Result<String> {
+pub fn address(text: &str) -> Result<String> {
     let is_port = |port: &str| port.parse::<u16>().is_ok_and(|port| port > 0);
     let is_whole =
         text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && is_port(port));

@@ -39,9 +39,19 @@ impl Client {
         self.retry(|mut rpc| async move { rpc.revoke(request.clone()).await }).await
     }
 
-    pub async fn start_rollout(&self, plan: RolloutPlan, dry_run: bool) -> Result<Rollout, Error> {
-        let request =
-            &StartRolloutRequest { idempotency_key: or_fresh(None), plan: Some(plan), dry_run };
+    /// It goes through the regions in order. With none, it goes through all.
+    pub async fn start_rollout(
+        &self,
+        plan: RolloutPlan,
+        regions: Vec<String>,
+        dry_run: bool,
+    ) -> Result<Rollout, Error> {
+        let request = &StartRolloutRequest {
+            idempotency_key: or_fresh(None),
+            plan: Some(plan),
+            dry_run,
+            regions,
+        };
         self.retry(|mut rpc| async move { rpc.start_rollout(request.clone()).await }).await
     }
 

@@ -9,16 +9,17 @@ use mayfly_proto::{id, unix_ms};
 use mayfly_scheduler::Found;
 use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::format::{Keepsakes, Named, Single, Source, Submit, TakeSnapshot};
-use mayfly_scheduler::state::{lay_tags, reused_key, short_hash};
+use mayfly_scheduler::state::{State, lay_tags, reused_key, short_hash};
 use tonic::{Code, Status};
 
 use crate::auth::Caller;
 use crate::sandboxes::check_lifetime;
+use crate::telemetry::Admission;
 use crate::{Gateway, fingerprint, settings};
 
 /// The id that a tenant's snapshot of this name has, if there is one.
-pub fn id_of_snapshot(name: &str) -> String {
-    format!("n{:.23}", id::digest(name))
+pub fn id_of_snapshot(state: &State, name: &str) -> String {
+    state.qualify(format!("n{:.23}", id::digest(name)))
 }
 
 impl Gateway {
@@ -49,7 +50,7 @@ impl Gateway {
         })?;
         let id = match name.as_str() {
             "" => self.id_for('v', caller, &idempotency_key)?,
-            name => id_of_snapshot(name),
+            name => id_of_snapshot(&self.scheduler.state(), name),
         };
         let tenant = &caller.tenant;
         if !self.scheduler.state().has_snapshot(tenant, &id, &sandbox_id)? {
@@ -148,13 +149,14 @@ impl Gateway {
         mut single: Single,
         source: Source,
     ) -> Result<(), Status> {
+        let admission = Admission::begin();
         single.machine = source.saved.iter().map(|saved| saved.machine.as_str()).collect();
         let kernel = source.saved.as_ref().map_or("", |saved| &saved.kernel);
         self.scheduler.check_resumable(&single, kernel).await?;
         let (id, siblings) = (ids[0].clone(), ids[1..].to_vec());
         let (single, source) = (Some(single), Some(source));
         let submit = Submit { id, single, source, siblings, checked_through: 0 };
-        self.scheduler.submit(&caller.key, submit).await
+        admission.commit(caller, ids, || self.scheduler.submit(&caller.key, submit)).await
     }
 
     /// With no idempotency key, they are new ones each time.

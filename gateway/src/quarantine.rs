@@ -61,7 +61,7 @@ impl Gateway {
         QuarantineRequest { id, reason }: QuarantineRequest,
     ) -> Result<Sandbox, Status> {
         check_reason(&reason)?;
-        let batch = id.split_once('-').map(|(batch, _)| batch);
+        let batch = mayfly_proto::id::batch_of_task(&id).map(|(batch, _)| batch);
         let live = self.scheduler.state().sandbox_view(&id);
         let Some(live) = live.filter(|live| caller.reaches(&live.tenant)) else {
             return match (self.evidence(caller, &id), batch) {
@@ -87,7 +87,7 @@ impl Gateway {
         self.scheduler.propose(&caller.key, stop).await?;
         let ended = match batch {
             Some(batch) => {
-                let mut watch = self.scheduler.watch(batch);
+                let mut watch = self.scheduler.watch(&batch);
                 while self.scheduler.state().is_being_quarantined(&id) {
                     self.still_allowed(caller)?;
                     watch.changed().await?;

@@ -110,7 +110,7 @@ async fn load(dev: &Dev, args: &Args, version: &str) -> Result<Vec<Sample>> {
 
 async fn roll(dev: &Dev, client: &Client, version: &str) -> Result<()> {
     let plan = RolloutPlan { version: version.into(), ..RolloutPlan::default() };
-    let (mut rollout, mut has_killed) = (client.start_rollout(plan, false).await?, false);
+    let (mut rollout, mut has_killed) = (client.start_rollout(plan, Vec::new(), false).await?, false);
     while rollout.state() == State::Running {
         if !has_killed && rollout.steps.iter().any(|step| step.state() == rollout_step::State::Done)
         {

@@ -75,7 +75,7 @@ impl AuditTask {
 
     /// What the fleet calls it, given its record's `id`.
     pub fn id_in(&self, id: &str) -> String {
-        self.index.map_or_else(|| id.into(), |index| format!("{id}-{index}"))
+        self.index.map_or_else(|| id.into(), |index| crate::id::task_of_batch(id, index))
     }
 }
 
@@ -111,10 +111,9 @@ impl AuditQuery {
     /// The part of a record that matches, if any does.
     pub fn select(&self, mut record: AuditRecord) -> Option<AuditRecord> {
         let is = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
-        let (id, index) = self
-            .id
-            .split_once('-')
-            .map_or((&*self.id, None), |(id, index)| (id, Some(index.parse().ok())));
+        let batched = crate::id::batch_of_task(&self.id);
+        let (id, index) =
+            batched.as_ref().map_or((&*self.id, None), |(id, index)| (id, Some(Some(*index))));
         let matches = record.unix_ms >= self.since_unix_ms
             && (self.until_unix_ms == 0 || record.unix_ms <= self.until_unix_ms)
             && is(&self.tenant, &record.tenant)

@@ -1,5 +1,6 @@
 //! Names that are safe in a path, a host name, a log line and a terminal.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
@@ -8,6 +9,10 @@ use rand::RngExt;
 use crate::limits::Invalid;
 
 const MAX_LEN: usize = 63;
+/// Leaves room in a host name's label for a port, an id and a task's index.
+const MAX_REGION_LEN: usize = 20;
+/// The region of a fleet that was founded with no name. Its ids have no suffix.
+pub const UNNAMED_REGION: &str = "home";
 
 /// Lowercase letters and digits that nobody can guess, at five bits each.
 pub fn random_text(len: usize) -> String {
@@ -22,6 +27,9 @@ pub fn text_from(bytes: &[u8]) -> String {
 
 macro_rules! name_type {
     ($(#[$doc:meta])* $name:ident, $what:literal) => {
+        name_type!($(#[$doc])* $name, $what, check);
+    };
+    ($(#[$doc:meta])* $name:ident, $what:literal, $check:ident) => {
         $(#[$doc])*
         #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
         pub struct $name(String);
@@ -36,7 +44,7 @@ macro_rules! name_type {
             type Err = Invalid;
 
             fn from_str(text: &str) -> Result<Self, Invalid> {
-                check(text, $what).map(|()| Self(text.to_owned()))
+                $check(text, $what).map(|()| Self(text.to_owned()))
             }
         }
 
@@ -78,6 +86,38 @@ name_type!(
     /// One of a tenant's secrets.
     SecretName, "a secret's name"
 );
+
+name_type!(
+    /// A whole fleet, among others. It starts with a letter, which tells it from a task's index.
+    RegionName,
+    "a region's name",
+    check_region
+);
+
+/// The region that an id ends in. With none, it is the home's.
+pub fn region_of(id: &str) -> Option<&str> {
+    let mut after_dashes = id.match_indices('-').map(|(dash, _)| &id[dash + 1..]);
+    after_dashes.find(|rest| rest.starts_with(|first: char| first.is_ascii_lowercase()))
+}
+
+/// `BATCH-INDEX`, with the batch's region moved to the end.
+pub fn task_of_batch(batch: &str, index: u32) -> String {
+    match batch.split_once('-') {
+        Some((stem, region)) => format!("{stem}-{index}-{region}"),
+        None => format!("{batch}-{index}"),
+    }
+}
+
+/// The batch and the index, if the id is that of a batch's task.
+pub fn batch_of_task(id: &str) -> Option<(Cow<'_, str>, u32)> {
+    let (stem, rest) = id.split_once('-')?;
+    match rest.split_once('-') {
+        Some((index, region)) => {
+            index.parse().ok().map(|index| (format!("{stem}-{region}").into(), index))
+        }
+        None => Some((stem.into(), rest.parse().ok()?)),
+    }
+}
 
 /// What the fleet stores of an API key or a join token's secret, and what it names a blob by.
 pub fn digest(bytes: impl AsRef<[u8]>) -> String {
@@ -135,9 +175,37 @@ fn check(text: &str, what: &str) -> Result<(), Invalid> {
     )))
 }
 
+fn check_region(text: &str, what: &str) -> Result<(), Invalid> {
+    let starts_well = text.starts_with(|first: char| first.is_ascii_lowercase());
+    if starts_well && text.len() <= MAX_REGION_LEN && check(text, what).is_ok() {
+        return Ok(());
+    }
+    Err(Invalid(format!(
+        "{text:.32?} is not {what}: use a lowercase letter, then letters, digits and inner dashes, \
+         {MAX_REGION_LEN} at most"
+    )))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_region_is_never_taken_for_an_index() {
+        for (batch, task, region) in [
+            ("b1", "b1-7", None),
+            ("b1-eu", "b1-7-eu", Some("eu")),
+            ("b1-us-east-1", "b1-7-us-east-1", Some("us-east-1")),
+        ] {
+            assert_eq!(task_of_batch(batch, 7), task);
+            assert_eq!(batch_of_task(task), Some((batch.into(), 7)));
+            assert_eq!(batch_of_task(batch), None);
+            assert_eq!([batch, task].map(region_of), [region; 2]);
+        }
+        for bad in ["", "1a", "eu-", "EU", &"a".repeat(21)] {
+            assert!(bad.parse::<RegionName>().is_err(), "{bad:?}");
+        }
+    }
 
     #[test]
     fn only_plain_names_parse() {

@@ -1,4 +1,4 @@
-//! Mayfly's three gRPC contracts, the types and rules that they share, and TLS identities.
+//! Mayfly's gRPC contracts, the types and rules that they share, and TLS identities.
 
 #[cfg(feature = "host")]
 pub mod audit;
@@ -31,6 +31,8 @@ mod tripwire;
 #[cfg(feature = "host")]
 pub mod tunnel;
 pub mod wire;
+#[cfg(feature = "host")]
+pub mod wish;
 
 mod generated {
     macro_rules! contract {
@@ -49,10 +51,12 @@ mod generated {
     contract!(fleet, "mayfly.fleet.v1");
     #[cfg(feature = "host")]
     contract!(public, "mayfly.public.v1");
+    #[cfg(feature = "host")]
+    contract!(regions, "mayfly.regions.v1");
 }
 
 #[cfg(feature = "host")]
-pub use generated::{fleet::v1 as fleet, public::v1 as public};
+pub use generated::{fleet::v1 as fleet, public::v1 as public, regions::v1 as regions};
 pub use generated::{guest::v1 as guest, types::v1 as types};
 
 /// What the agent writes at the start of each connection, before gRPC begins.

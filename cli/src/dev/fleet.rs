@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use mayfly_client::{Client, Config};
 use mayfly_proto::egress::EVERYWHERE;
+use mayfly_proto::id::RegionName;
 use mayfly_proto::membership::IDENTITY_FILE;
 use mayfly_proto::public::change::{Change, SetGrant};
 use mayfly_proto::public::{Grant, Privilege};
@@ -25,6 +26,7 @@ use crate::daemon::upstream::UpstreamOptions;
 use crate::{tenant, terminal};
 
 const GRANT_MS: u64 = 365 * 86_400_000;
+const KEY_FILE: &str = "admin.key";
 const ANY_PORT: &str = "127.0.0.1:0";
 const SUDO_REFRESH: Duration = Duration::from_secs(60);
 
@@ -43,6 +45,8 @@ pub struct Shape {
 /// Dropping it cuts the nodes' lifelines, after which they clean up by themselves.
 pub struct Fleet {
     dir: PathBuf,
+    /// The one that is being started, if the fleet has regions.
+    region: Option<RegionName>,
     schedulers: Group,
     workers: Group,
 }
@@ -118,18 +122,24 @@ async fn grant_all(client: &Client) -> Result<()> {
     Ok(())
 }
 
+pub fn region_dir(dir: &Path, region: &RegionName) -> PathBuf {
+    dir.join(format!("region-{region}"))
+}
+
 impl Fleet {
     pub fn new(dir: &Path) -> Result<Self> {
         durable::make_private_folder(dir)?;
         Ok(Self {
             dir: dir.canonicalize()?,
+            region: None,
             schedulers: Group::default(),
             workers: Group::default(),
         })
     }
 
     fn node_dir(&self, role: Role, number: usize) -> PathBuf {
-        self.dir.join(format!("{}-{number}", role.name()))
+        let parent = self.region.as_ref().map(|region| region_dir(&self.dir, region));
+        parent.as_ref().unwrap_or(&self.dir).join(format!("{}-{number}", role.name()))
     }
 
     fn start_node(&mut self, role: Role, number: usize, shape: &Shape, token: Option<&String>) {
@@ -140,6 +150,12 @@ impl Fleet {
         let group = match role {
             Role::Scheduler => {
                 args.push(format!("--fleet-listen={ANY_PORT}"));
+                if let Some(region) = &self.region {
+                    args.extend([
+                        format!("--region={region}"),
+                        format!("--region-listen={ANY_PORT}"),
+                    ]);
+                }
                 args.extend(
                     shape.worker_grace.iter().map(|grace| format!("--worker-grace={grace}")),
                 );
@@ -172,11 +188,72 @@ impl Fleet {
 
     /// Returns once every node is ready. A folder from an earlier run keeps its schedulers.
     pub async fn start(&mut self, shape: &Shape) -> Result<Config> {
+        self.start_one(shape, None).await
+    }
+
+    /// The same for each region. The first is the home.
+    pub async fn start_regions(
+        &mut self,
+        shape: &Shape,
+        names: &[RegionName],
+    ) -> Result<Vec<Config>> {
+        let mut configs = Vec::new();
+        for (place, name) in names.iter().enumerate() {
+            ensure!(!names[..place].contains(name), "the region {name} is named twice");
+            durable::make_private_folder(&region_dir(&self.dir, name))?;
+            self.region = Some(name.clone());
+            configs.push(self.start_one(shape, configs.first()).await?);
+        }
+        for config in &configs {
+            let client = Client::new(config)?;
+            let is_linked = async || {
+                let regions = client.list_regions().await?;
+                let sees = |name: &RegionName| {
+                    regions.iter().any(|one| one.name == name.as_str() && one.has_leader)
+                };
+                Ok(names.iter().all(sees))
+            };
+            self.wait_until(is_linked).await?;
+        }
+        Ok(configs)
+    }
+
+    /// With none, the home has this region already.
+    async fn charter(&mut self, home: &Config) -> Result<Option<String>> {
+        let (home, name) = (Client::new(home)?, self.region.clone().expect("it has a home"));
+        let invite = async {
+            if home.list_regions().await?.iter().any(|listed| listed.name == name.as_str()) {
+                return Ok(None);
+            }
+            Ok(Some(home.create_region_token(&name, None).await?))
+        };
+        self.unless_a_node_fails(invite).await?
+    }
+
+    async fn start_one(&mut self, shape: &Shape, home: Option<&Config>) -> Result<Config> {
         let has_joined =
             |number: &usize| self.node_dir(Role::Scheduler, *number).join(IDENTITY_FILE).exists();
         let known = (1..).take_while(has_joined).count().max(1);
-        (1..=known).for_each(|number| self.start_node(Role::Scheduler, number, shape, None));
-        let client = Client::new(&self.config(known).await?)?;
+        let is_further =
+            has_joined(&1) && !self.node_dir(Role::Scheduler, 1).join(KEY_FILE).exists();
+        ensure!(
+            home.is_some() || !is_further,
+            "name the home first, as when these regions were founded"
+        );
+        let charter = match home {
+            Some(home) => self.charter(home).await?,
+            None => None,
+        };
+        (1..=known)
+            .for_each(|number| self.start_node(Role::Scheduler, number, shape, charter.as_ref()));
+        let key = match home {
+            Some(home) => home.key.clone(),
+            None => self.await_file(1, KEY_FILE).await?,
+        };
+        let client = Client::new(&self.config(known, &key).await?)?;
+        if home.is_some() {
+            self.wait_until(async || Ok(client.list_tenants().await.is_ok())).await?;
+        }
 
         if known < shape.schedulers {
             let token =
@@ -188,30 +265,39 @@ impl Fleet {
             self.unless_a_node_fails(client.create_join_token(Role::Worker, None)).await??;
         (1..=shape.workers)
             .for_each(|number| self.start_node(Role::Worker, number, shape, Some(&token)));
-        grant_all(&client).await?;
+        if home.is_none() {
+            grant_all(&client).await?;
+        }
 
         let schedulers = known.max(shape.schedulers);
         let is_settled = |state: &str| {
             matches!(state, "leader" | "follower" | "ready" | "cordoned" | "quarantined")
         };
-        let all_ready = async {
-            while client.list_nodes().await?.iter().filter(|node| is_settled(&node.state)).count()
-                < schedulers + shape.workers
-            {
-                sleep(Duration::from_millis(10)).await;
-            }
-            anyhow::Ok(())
+        let all_ready = async || {
+            let nodes = client.list_nodes().await?;
+            Ok(nodes.iter().filter(|node| is_settled(&node.state)).count()
+                >= schedulers + shape.workers)
         };
-        self.unless_a_node_fails(all_ready).await??;
-        self.config(schedulers).await
+        self.wait_until(all_ready).await?;
+        self.config(schedulers, &key).await
     }
 
-    async fn config(&mut self, schedulers: usize) -> Result<Config> {
+    async fn wait_until(&mut self, holds: impl AsyncFn() -> Result<bool>) -> Result<()> {
+        let held = async {
+            while !holds().await? {
+                sleep(Duration::from_millis(10)).await;
+            }
+            Ok(())
+        };
+        self.unless_a_node_fails(held).await?
+    }
+
+    async fn config(&mut self, schedulers: usize, key: &str) -> Result<Config> {
         let mut urls = Vec::new();
         for number in 1..=schedulers {
             urls.push(format!("http://{}", self.await_file(number, PUBLIC_ADDRESS_FILE).await?));
         }
-        Ok(Config::new(urls.join(","), self.await_file(1, "admin.key").await?))
+        Ok(Config::new(urls.join(","), key))
     }
 
     async fn await_file(&mut self, scheduler: usize, name: &str) -> Result<String> {

@@ -5,16 +5,17 @@ mod node;
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
 use mayfly_client::Config;
 use mayfly_proto::durable;
+use mayfly_proto::id::RegionName;
 use tempfile::TempDir;
 
-use self::fleet::{Fleet, Shape, prepare_host};
+use self::fleet::{Fleet, Shape, prepare_host, region_dir};
 use crate::daemon::upstream::UpstreamOptions;
 use crate::{daemon, e2b, files, terminal, units};
 
@@ -27,6 +28,9 @@ pub struct Args {
     schedulers: u8,
     #[arg(long, value_name = "N", default_value_t = 1)]
     workers: u8,
+    /// Run these regions, each with that many schedulers and workers; the first is the home
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    regions: Vec<RegionName>,
     /// The fewest VMs that each worker keeps warm; 0 turns all pools off
     #[arg(long, value_name = "N", default_value_t = 2)]
     pool: usize,
@@ -57,6 +61,7 @@ pub async fn run(
         dir,
         schedulers,
         workers,
+        regions,
         pool,
         cpus,
         memory,
@@ -88,10 +93,14 @@ pub async fn run(
     let stop = daemon::stop_requested(lifeline)?;
     let live = async {
         prepare_host(&mut shape).await?;
-        let config = fleet.start(&shape).await?;
-        let (Config { urls, key, .. }, e2b) = (&config, e2b::exports(&config)?);
-        let exports = format!("export MAYFLY_URL={urls}\nexport MAYFLY_API_KEY={key}\n{e2b}");
-        durable::replace(&env, exports)?;
+        let configs = match regions.as_slice() {
+            [] => vec![fleet.start(&shape).await?],
+            regions => fleet.start_regions(&shape, regions).await?,
+        };
+        for (region, config) in regions.iter().zip(&configs) {
+            write_env(&region_dir(&dir, region).join("env"), config)?;
+        }
+        write_env(&env, &configs[0])?;
         terminal::complain(format_args!(
             "the fleet is ready; in another shell, run: . {}",
             env.canonicalize()?.display()
@@ -105,6 +114,11 @@ pub async fn run(
     let _never_written = fs::remove_file(&env);
     fleet.stop().await;
     outcome
+}
+
+fn write_env(path: &Path, config: &Config) -> Result<()> {
+    let (Config { urls, key, .. }, e2b) = (config, e2b::exports(config)?);
+    durable::replace(path, format!("export MAYFLY_URL={urls}\nexport MAYFLY_API_KEY={key}\n{e2b}"))
 }
 
 const EMBEDDED_PREFIX: &str = "mayfly-run-";

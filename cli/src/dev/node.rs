@@ -70,6 +70,13 @@ impl Node {
             .args([self.role, "--lifeline", "--name", &self.name, "--dir"])
             .arg(&self.data)
             .args(&self.args);
+        for name in crate::config::variables_for(self.role) {
+            command.env_remove(name);
+        }
+        // In a user's shell, these are meant for the user's own program.
+        for name in mayfly_telemetry::ENDPOINT_VARIABLES {
+            command.env_remove(name);
+        }
         // Any user can read a process's arguments.
         command
             .env_remove(JOIN_VARIABLE)

@@ -23,7 +23,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Subcommand)]
 pub enum Action {
-    /// Change one part on every worker: a canary first, and then waves
+    /// Change one part on every worker: a canary first, then waves, and one region at a time
     Start {
         #[command(flatten)]
         plan: Box<Plan>,
@@ -67,7 +67,8 @@ pub async fn run(action: Action) -> Result<ExitCode> {
         async |action| client.steer_rollout(&client.get_rollout("").await?.id, action).await;
     let (mut rollout, output, goal) = match action {
         Action::Start { plan, dry_run, output } => {
-            (client.start_rollout((*plan).into(), dry_run).await?, output, State::Done)
+            let regions = connect::config()?.wish.regions;
+            (client.start_rollout((*plan).into(), regions, dry_run).await?, output, State::Done)
         }
         Action::Status { id, output } => {
             (client.get_rollout(&id.unwrap_or_default()).await?, output, State::Done)
@@ -85,13 +86,26 @@ pub async fn run(action: Action) -> Result<ExitCode> {
 }
 
 async fn watch(client: &Client, mut rollout: Rollout) -> Result<Rollout> {
-    let (mut said, mut steps) = (String::new(), HashMap::new());
+    let (mut said, mut steps, mut legs) = (String::new(), HashMap::new(), HashMap::new());
     let say =
         |news: &str| terminal::complain(format_args!("{}  {news}", units::show_time(unix_ms())));
     loop {
-        for step in &rollout.steps {
-            if steps.insert(step.worker.clone(), step.state).unwrap_or_default() != step.state {
-                say(&StepRow::from(step).news());
+        let parts = rollout
+            .regions
+            .iter()
+            .filter_map(|part| Some((format!("{}: ", part.region), part.rollout.as_ref()?)));
+        for (prefix, part) in parts.chain([(String::new(), &rollout)]) {
+            for step in &part.steps {
+                if steps.insert(format!("{prefix}{}", step.worker), step.state).unwrap_or_default()
+                    != step.state
+                {
+                    say(&format!("{prefix}{}", StepRow::from(step).news()));
+                }
+            }
+            if !prefix.is_empty()
+                && legs.insert(prefix.clone(), part.state).unwrap_or_default() != part.state
+            {
+                say(&format!("{prefix}{}", RolloutView::from(part).progress()));
             }
         }
         let progress = RolloutView::from(&rollout).progress();

@@ -28,8 +28,18 @@ pub struct RolloutView {
     started: Option<String>,
     ended: Option<String>,
     workers: Vec<StepRow>,
+    /// Of a rollout across regions, in order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    regions: Vec<RegionView>,
     #[serde(skip)]
     drains: bool,
+}
+
+#[derive(Serialize)]
+struct RegionView {
+    region: String,
+    #[serde(flatten)]
+    rollout: RolloutView,
 }
 
 #[derive(Serialize)]
@@ -57,7 +67,11 @@ impl From<&Rollout> for RolloutView {
             let Tally { ended, crashed, infra_errors } = tally.unwrap_or_default();
             TallyView { ended, crashed, infra_errors }
         };
+        let regions = rollout.regions.iter().filter_map(|part| {
+            Some(RegionView { region: part.region.clone(), rollout: part.rollout.as_ref()?.into() })
+        });
         Self {
+            regions: regions.collect(),
             id: rollout.id.clone(),
             part: part_name(plan.part()),
             drains: plan.part().needs_drain(),
@@ -90,6 +104,12 @@ impl From<&Rollout> for RolloutView {
 
 impl RolloutView {
     pub fn progress(&self) -> String {
+        if !self.regions.is_empty() {
+            let done = self.regions.iter().filter(|part| part.rollout.state == "done").count();
+            let counts =
+                format!("{}, with {done} of {} regions done", self.state, self.regions.len());
+            return with_reason(counts, &self.reason);
+        }
         let done = self.workers.iter().filter(|step| step.state == "done").count();
         let counts =
             format!("{}, with {done} of {} workers upgraded", self.state, self.workers.len());
@@ -100,6 +120,28 @@ impl RolloutView {
         if json {
             return terminal::print_line(serde_json::to_string_pretty(self)?);
         }
+        if self.regions.is_empty() {
+            return self.print_workers();
+        }
+        let heading = format!("{} {} {}, region by region", self.id, self.part, self.version);
+        terminal::print_line(format!(
+            "{}\n{}",
+            escape(heading.trim_start()),
+            escape(&self.progress())
+        ))?;
+        for RegionView { region, rollout } in &self.regions {
+            if rollout.workers.is_empty() {
+                let state = with_reason(rollout.state.into(), &rollout.reason);
+                terminal::print_line(format!("\n{}", escape(&format!("{region}: {state}"))))?;
+            } else {
+                terminal::print_line(format!("\n{}:", escape(region)))?;
+                rollout.print_workers()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn print_workers(&self) -> Result<()> {
         let Self { id, part, version, max_unavailable, sandboxes_to_reboot, before, after, .. } =
             self;
         let mut lines = vec![

@@ -132,6 +132,10 @@ impl Member {
         token: Option<&str>,
     ) -> Result<Arc<Self>> {
         let token = token.map(Token::from_text).transpose()?;
+        ensure!(
+            token.iter().all(|token| token.region.is_empty()),
+            "that token founds a region; `mayfly node token` makes one for a node"
+        );
         let mut credentials = match (Credentials::load(dir)?, &token) {
             (Some(known), _) if known.welcome.is_some() => known,
             // The fleet may already have this key, from a join whose answer was lost.

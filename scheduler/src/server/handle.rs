@@ -61,6 +61,16 @@ impl Scheduler {
         &self.0.parts.member
     }
 
+    pub fn is_leader(&self) -> bool {
+        self.0.standing.borrow().leading.is_some()
+    }
+
+    /// As far as this replica knows, without asking.
+    pub fn has_leader(&self) -> bool {
+        let standing = *self.0.standing.borrow();
+        standing.leader != 0 && !standing.cut_off
+    }
+
     pub(super) async fn ask<T: Send + 'static>(
         &self,
         call: impl FnOnce(&mut Replica<Self>) -> T + Send + 'static,
@@ -157,12 +167,13 @@ impl Scheduler {
 
     /// The same key always gives the same id, which is what makes a create idempotent.
     pub fn derive_id(&self, kind: char, tenant: &str, idempotency_key: &str) -> String {
-        let mut hasher = blake3::Hasher::new();
+        let (state, mut hasher) = (self.state(), blake3::Hasher::new());
         hasher
-            .update(&self.state().records.secret)
+            .update(&state.records.secret)
             .update(format!("{kind}{tenant}/{idempotency_key}").as_bytes());
         let stamp = stamp_of(idempotency_key).unwrap_or_default();
-        format!("{kind}{stamp}{}", text_from(&hasher.finalize().as_bytes()[stamp.len()..ID_DIGITS]))
+        let digits = text_from(&hasher.finalize().as_bytes()[stamp.len()..ID_DIGITS]);
+        state.qualify(format!("{kind}{stamp}{digits}"))
     }
 
     pub(super) async fn blocking<T: Send + 'static>(

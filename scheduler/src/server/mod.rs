@@ -8,6 +8,8 @@ mod handle;
 mod peers;
 mod reports;
 mod secrets;
+mod skimming;
+mod telemetry;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -23,8 +25,8 @@ use bytes::Bytes;
 use mayfly_proto::fleet::control_server::ControlServer;
 use mayfly_proto::fleet::membership_server::MembershipServer;
 use mayfly_proto::fleet::peer_server::PeerServer;
-use mayfly_proto::fleet::{self, Credentials, Welcome};
-use mayfly_proto::id::{self, NodeName};
+use mayfly_proto::fleet::{self, Credentials, Token, Welcome};
+use mayfly_proto::id::{self, NodeName, RegionName};
 use mayfly_proto::membership::Member;
 use mayfly_proto::net::{self, MAX_FLEET_MESSAGE};
 use mayfly_proto::public::{Key, Scope};
@@ -36,6 +38,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 pub use self::handle::{Found, Scheduler};
+pub use self::telemetry::Tally;
 pub use self::watchers::Watch;
 use crate::replica::{TICK_US, Tuning};
 use crate::state::{DEFAULT_TENANT, State};
@@ -49,7 +52,10 @@ const FOUNDING_CERTIFICATE: Duration = Duration::from_secs(3600);
 pub struct Config {
     pub dir: PathBuf,
     pub name: NodeName,
+    /// A token that admits it to a fleet, or one that founds a further region.
     pub join: Option<String>,
+    /// Names the region that it founds, if it founds one.
+    pub region: Option<RegionName>,
     /// Where other nodes reach this one.
     pub address: String,
     pub worker_grace: Duration,
@@ -76,18 +82,21 @@ impl Running {
             Some(url) => Some(Bucket::open(url).await?),
             None => None,
         };
+        let charter = config.join.as_deref().map(Token::from_text).transpose()?;
+        let charter = charter.filter(|token| !token.region.is_empty());
+        let token = config.join.as_deref().filter(|_| charter.is_none());
         if Credentials::load(dir)?.is_none() {
             ensure!(
                 !store::is_in_use(dir),
                 "{} holds a scheduler's data, but its identity file is missing",
                 dir.display()
             );
-            if config.join.is_none() {
-                found(&config)?;
+            if token.is_none() {
+                found(&config, charter)?;
             }
         }
         // A scheduler joins once. Joining again would pair an old log with a new identity.
-        let token = config.join.as_deref().filter(|_| !store::is_in_use(dir));
+        let token = token.filter(|_| !store::is_in_use(dir));
         let member =
             Member::open(dir, Role::Scheduler, &config.name, &config.address, token).await?;
         let welcome = member.welcome();
@@ -124,6 +133,8 @@ impl Running {
         let scheduler = driver::start(parts, tuning, recovered)?;
         scheduler.sign_own_certificate()?;
         upkeep::start(&scheduler);
+        telemetry::watch(&scheduler, dir);
+        tokio::spawn(telemetry::probe(scheduler.clone()));
 
         let server = net::server()
             .add_service(MembershipServer::new(scheduler.clone()).max_decoding_message_size(4096))
@@ -163,7 +174,9 @@ impl Running {
     }
 }
 
-fn found(Config { dir, name, address, .. }: &Config) -> Result<()> {
+/// With a charter, which is a region's token, it has no key or tenant until the home's are copied.
+fn found(Config { dir, name, address, region, .. }: &Config, charter: Option<Token>) -> Result<()> {
+    let region = region.as_ref().map_or("", RegionName::as_str);
     let (authority, authority_key) = Authority::generate()?;
     let credentials = Credentials::new(authority, name)?;
     let founder = fleet::Member {
@@ -172,6 +185,17 @@ fn found(Config { dir, name, address, .. }: &Config) -> Result<()> {
         address: address.clone(),
         public_key: credentials.public_key()?,
     };
+    let secret = rand::random::<[u8; 32]>().to_vec().into();
+    if let Some(charter) = charter {
+        ensure!(
+            region.is_empty() || region == charter.region,
+            "the token founds the region {}, and not {region}",
+            charter.region
+        );
+        let mut state = State::without_tenants(secret, founder);
+        state.found_further_region(charter);
+        return establish(dir, credentials, authority_key, 1, 1, &state);
+    }
     let api_key = id::new_api_key();
     durable::replace(&dir.join("admin.key"), format!("{api_key}\n"))?;
     let key = Key {
@@ -181,7 +205,8 @@ fn found(Config { dir, name, address, .. }: &Config) -> Result<()> {
         label: "first".into(),
         ..Key::default()
     };
-    let state = State::genesis(rand::random::<[u8; 32]>().to_vec().into(), founder, key);
+    let mut state = State::genesis(secret, founder, key);
+    state.name_region(region);
     establish(dir, credentials, authority_key, 1, 1, &state)?;
     tracing::info!("founded a fleet; its first API key is in {}", dir.join("admin.key").display());
     Ok(())

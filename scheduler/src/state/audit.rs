@@ -100,8 +100,8 @@ pub(super) trait WithTask {
 
 impl WithTask for AuditRecord {
     fn with_task(self, id: &str, attempt: u32) -> Self {
-        let batched = id.split_once('-').and_then(|(id, index)| Some((id, index.parse().ok()?)));
-        let (id, index) = batched.map_or((id, None), |(id, index)| (id, Some(index)));
+        let batched = mayfly_proto::id::batch_of_task(id);
+        let (id, index) = batched.map_or((id.into(), None), |(id, index)| (id, Some(index)));
         let tasks = vec![AuditTask { index, attempt, ..AuditTask::default() }];
         Self { id: id.into(), tasks, ..self }
     }

@@ -21,7 +21,7 @@ pub(super) fn deed(action: &str, tenant: &str, detail: &str) -> AuditRecord {
 }
 
 /// A search for a kernel finds it.
-fn on_version(action: &str, version: &str, detail: &str) -> AuditRecord {
+pub(super) fn on_version(action: &str, version: &str, detail: &str) -> AuditRecord {
     AuditRecord { kernel: version.into(), ..deed(action, "", detail) }
 }
 
@@ -107,6 +107,8 @@ impl State {
             }
             Op::StartRollout(start) => Self::start_deed(start),
             Op::SteerRollout(steer) => Self::steer_deed(steer),
+            Op::ChangeRegions(change) => return self.region_deed(change, key),
+            Op::ChangeTour(change) => Self::tour_deed(change)?,
             Op::Upgrade(format) => deed("upgrade", "", &format!("format {format}")),
             _ => return None,
         };
@@ -124,7 +126,7 @@ impl State {
         Some(record.with_task(id, job.latest.number))
     }
 
-    fn change_deed(&self, change: &Change) -> Option<AuditRecord> {
+    pub(super) fn change_deed(&self, change: &Change) -> Option<AuditRecord> {
         let on_node = |action, name: &String, detail| AuditRecord {
             worker: name.clone(),
             ..deed(action, "", detail)

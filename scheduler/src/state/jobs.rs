@@ -10,6 +10,7 @@
 //! A sandbox may also leave its worker by pausing. The steps are in `starts` and `ends`.
 
 use mayfly_proto::fleet::Attempt;
+use mayfly_proto::id::{batch_of_task, task_of_batch};
 use mayfly_proto::types::{Saved, Spec};
 use tonic::Status;
 
@@ -134,7 +135,7 @@ impl Records {
     pub(crate) fn attempt(&self, id: &JobId, latest: &Try) -> Attempt {
         let sandbox_id = match id {
             JobId::Single(id) => id.clone(),
-            JobId::Batched(number, index) => format!("{}-{index}", self.batches[number].id),
+            JobId::Batched(number, index) => task_of_batch(&self.batches[number].id, *index),
         };
         Attempt { sandbox_id, number: latest.number }
     }
@@ -143,10 +144,8 @@ impl Records {
 impl State {
     /// `id` is a single's, or `BATCH-INDEX`.
     pub(super) fn job_id(&self, id: &str) -> Option<JobId> {
-        Some(match id.split_once('-') {
-            Some((batch, index)) => {
-                JobId::Batched(*self.index.batch_numbers.get(batch)?, index.parse().ok()?)
-            }
+        Some(match batch_of_task(id) {
+            Some((batch, index)) => JobId::Batched(*self.index.batch_numbers.get(&*batch)?, index),
             None => JobId::Single(id.into()),
         })
     }

@@ -159,7 +159,7 @@ impl State {
             });
             self.records
                 .schedulers
-                .insert(name, Scheduler { member, leaving: false, joined_with: secret });
+                .insert(name, Scheduler { member, joined_with: secret, ..Scheduler::default() });
             effects.roster_changed = true;
         } else {
             return Err(full());
@@ -291,6 +291,7 @@ impl State {
         self.records
             .revoked_schedulers
             .extend(dropped.map(|(_, scheduler)| scheduler.member().public_key.clone()));
+        self.gather_region_addresses();
     }
 
     /// Makes a restored state the start of a new group of one. Much may have happened since it was
@@ -300,6 +301,8 @@ impl State {
         self.roster().schedulers.iter().for_each(|member| self.drop_scheduler(member.raft_id));
         self.records.counter += u64::from(RESTORE_LEAP);
         self.records.attempt_floor += RESTORE_LEAP;
+        // Each restore makes a new key, even from the same backup.
+        self.begin_epoch(super::short_hash(&founder.public_key));
         founder.raft_id = self.next_number();
         let raft_id = founder.raft_id;
         self.records.schedulers.insert(
@@ -314,6 +317,7 @@ impl State {
         let advice = "once every worker is back, run `mayfly rollout resume`";
         self.halt(format!("{}; {advice}", restored().reason), &mut effects);
         self.forget_guest_kernel(&mut effects);
+        self.pause_tour();
         let unsafe_to_start = self.records.singles.iter().filter(|(_, single)| {
             single.is_waiting() && (single.inputs.is_none() || single.spec().forbids_repeating())
         });

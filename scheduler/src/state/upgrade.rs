@@ -24,6 +24,10 @@ impl Op {
             | Self::StartRollout(_)
             | Self::SteerRollout(_)
             | Self::Advance(_)
+            | Self::OpenLedger(_)
+            | Self::Absorb(_)
+            | Self::ChangeRegions(_)
+            | Self::ChangeTour(_)
             | Self::Refresh(_) => 3,
             op if op.is_beyond_format_2() => 3,
             op if op.is_beyond_format_1() => 2,
@@ -41,6 +45,9 @@ impl Op {
             Self::TakeSnapshot(take) => take.keepsakes.is_some(),
             Self::SetSecret(set) => {
                 set.sealed.iter().flat_map(|sealed| &sealed.secret).any(|secret| secret.temporary)
+            }
+            Self::Administer(Change { change: Some(Kind::SetTenant(change)) }) => {
+                change.residency.is_some()
             }
             Self::Administer(Change { change: Some(Kind::SetGrant(change)) }) => {
                 change.grant.iter().any(|grant| !grant.default_allow.is_empty())

@@ -154,11 +154,7 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        for node in self.nodes.iter().filter(|_| thread::panicking()) {
-            let log = node.log();
-            let lines = Vec::from_iter(log.lines());
-            eprintln!("--- {}\n{}", node.name, lines[lines.len().saturating_sub(15)..].join("\n"));
-        }
+        self.nodes.iter().filter(|_| thread::panicking()).for_each(Node::show_log);
         self.nodes.sort_by_key(|node| !node.is_worker());
     }
 }

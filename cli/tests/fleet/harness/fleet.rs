@@ -83,7 +83,11 @@ impl Fleet {
     }
 
     pub fn start() -> Self {
-        Self::try_start(2, "").unwrap_or_else(|log| panic!("{log}"))
+        Self::with_options("")
+    }
+
+    pub fn with_options(options: &str) -> Self {
+        Self::try_start(2, options).unwrap_or_else(|log| panic!("{log}"))
     }
 
     pub(super) fn try_start(cpus: u32, options: &str) -> Result<Self, String> {

@@ -45,10 +45,10 @@ pub fn as_root(test: impl FnOnce()) {
 }
 
 /// A network namespace is a thread's own, and passes to the threads and processes that it starts.
-struct Namespace(File);
+pub struct Namespace(File);
 
 impl Namespace {
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         let make = || {
             // SAFETY: this affects neither descriptors nor memory.
             unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("root may make a namespace");
@@ -57,7 +57,7 @@ impl Namespace {
         thread::spawn(make).join().unwrap()
     }
 
-    fn enter(&self) {
+    pub(super) fn enter(&self) {
         move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
         let [machine, here] = ["self", "thread-self"]
             .map(|of| fs::metadata(format!("/proc/{of}/ns/net")).unwrap().ino());
@@ -67,7 +67,7 @@ impl Namespace {
         );
     }
 
-    fn visit<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+    pub(super) fn visit<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let visit = || {
             self.enter();
             work()
@@ -75,7 +75,7 @@ impl Namespace {
         thread::scope(|scope| scope.spawn(visit).join().unwrap())
     }
 
-    fn ip(&self, commands: &str) -> String {
+    pub(super) fn ip(&self, commands: &str) -> String {
         let program = mayfly_worker::host::find_program("ip").expect("ip is installed");
         let mut ip = Command::new("sh");
         self.visit(|| {
@@ -86,7 +86,7 @@ impl Namespace {
     }
 
     /// The veth's other end is in the other namespace, so nothing else can carry a packet.
-    fn assert_sealed(&self) {
+    pub(super) fn assert_sealed(&self) {
         let links = self.ip("link show up");
         let names =
             Vec::from_iter(links.lines().filter_map(|link| link.split([' ', ':', '@']).nth(2)));

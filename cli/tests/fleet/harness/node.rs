@@ -3,25 +3,40 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Call, eventually, mayfly};
+use super::call::mayfly_at;
+use super::internet::Namespace;
+use super::{Call, binary, eventually};
 
 pub struct Node {
     pub name: String,
     pub dir: PathBuf,
+    pub program: PathBuf,
     /// Its role, and then its options.
     pub words: String,
     /// A tmpfs of this size, which only the daemon sees, is mounted over its folder.
     pub disk: Option<&'static str>,
     pub env: Vec<(&'static str, String)>,
+    /// With none, it runs in that of the thread that starts it.
+    pub(super) network: Option<Arc<Namespace>>,
     process: Option<Child>,
 }
 
 impl Node {
     pub fn new(name: &str, dir: PathBuf, words: String) -> Self {
-        Self { name: name.into(), dir, words, disk: None, env: Vec::new(), process: None }
+        Self {
+            name: name.into(),
+            dir,
+            program: binary(),
+            words,
+            disk: None,
+            env: Vec::new(),
+            network: None,
+            process: None,
+        }
     }
 
     pub fn is_worker(&self) -> bool {
@@ -30,8 +45,10 @@ impl Node {
 
     pub fn start(&mut self) {
         assert!(!self.is_running());
-        let Call(mut daemon) =
-            mayfly(&format!("{} --lifeline --name {} --dir", self.words, self.name));
+        let Call(mut daemon) = mayfly_at(
+            &self.program,
+            &format!("{} --lifeline --name {} --dir", self.words, self.name),
+        );
         daemon.arg(&self.dir);
         if let Some(size) = self.disk {
             fs::create_dir_all(&self.dir).unwrap();
@@ -43,13 +60,24 @@ impl Node {
         }
         daemon.envs(self.env.clone());
         let log = File::create(self.dir.with_extension("log")).unwrap();
-        self.process =
-            Some(daemon.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(log).spawn().unwrap());
+        daemon.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(log);
+        let spawned = match &self.network {
+            Some(network) => network.visit(|| daemon.spawn()),
+            None => daemon.spawn(),
+        };
+        self.process = Some(spawned.unwrap());
     }
 
     /// Since its last start.
     pub fn log(&self) -> String {
         fs::read_to_string(self.dir.with_extension("log")).unwrap_or_default()
+    }
+
+    /// Its last lines, for a test that has failed.
+    pub(super) fn show_log(&self) {
+        let log = self.log();
+        let lines = Vec::from_iter(log.lines());
+        eprintln!("--- {}\n{}", self.name, lines[lines.len().saturating_sub(15)..].join("\n"));
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -78,6 +106,17 @@ impl Node {
     pub fn stop(&mut self, signal: Signal) {
         self.signal(signal);
         eventually("a node stops", || !self.is_running());
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().id()
+    }
+
+    /// Waits until it has stopped.
+    #[track_caller]
+    pub fn exit_code(&mut self) -> Option<i32> {
+        eventually(&format!("{} stops", self.name), || !self.is_running());
+        self.process.as_mut().unwrap().wait().unwrap().code()
     }
 
     #[track_caller]

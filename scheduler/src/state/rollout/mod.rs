@@ -21,6 +21,7 @@ mod decide;
 mod gate;
 mod plan;
 mod steer;
+mod tour;
 mod views;
 mod wants;
 

@@ -12,7 +12,7 @@ use super::{Phase, Stage, name_some};
 use crate::format::{Rollout, StartRollout, Step, Worker};
 use crate::state::{Effects, State, reused_key};
 
-const ROLLOUTS_KEPT: usize = 8;
+pub(super) const ROLLOUTS_KEPT: usize = 8;
 
 impl Worker {
     fn domain(&self, key: &str) -> &str {
@@ -58,14 +58,19 @@ fn deal(steps: Vec<Step>) -> Vec<Step> {
 
 impl State {
     fn check_plan(&self, plan: &RolloutPlan) -> Result<(), Status> {
-        let (part, version) = (plan.part(), &plan.version);
-        let refusal = if let Some(other) = self.records.rollout_under_way() {
-            format!(
+        match self.records.rollout_under_way() {
+            Some(other) => Err(Status::failed_precondition(format!(
                 "a rollout to {} is under way ({}); let it finish, or run `mayfly rollout cancel`",
                 other.target(),
                 other.id
-            )
-        } else if let Some(revocation) = self.records.revocation(part, version) {
+            ))),
+            None => self.check_package(plan),
+        }
+    }
+
+    pub fn check_package(&self, plan: &RolloutPlan) -> Result<(), Status> {
+        let (part, version) = (plan.part(), &plan.version);
+        let refusal = if let Some(revocation) = self.records.revocation(part, version) {
             format!("{}; roll out another version", revocation.explanation())
         } else {
             match self.records.package(version) {
@@ -169,6 +174,9 @@ impl State {
     ) -> Result<(), Status> {
         if let Some(known) = self.records.rollouts.iter().find(|known| known.id == id) {
             return if known.plan == plan { Ok(()) } else { Err(reused_key()) };
+        }
+        if self.records.called_off.contains(&id) {
+            return Err(Status::failed_precondition(format!("rollout {id} was called off")));
         }
         let (state, started_unix_ms) = (Phase::Running.into(), self.time().unix_ms);
         let rollout =

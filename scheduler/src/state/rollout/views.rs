@@ -65,6 +65,7 @@ impl Rollout {
             sandboxes_to_reboot: self.sandboxes_to_reboot,
             started_unix_ms: self.started_unix_ms,
             ended_unix_ms: self.ended_unix_ms,
+            regions: Vec::new(),
         }
     }
 }
