@@ -3,6 +3,7 @@
 mod batches;
 mod by_hand;
 mod cluster;
+mod dashboard;
 mod dev;
 mod e2b;
 mod egress;
@@ -60,6 +61,8 @@ enum Suite {
     E2b(e2b::Args),
     /// Starts before, during and after a rollout of the guest kernel, on real VMs
     Rollout(rollout::Args),
+    /// The dashboard's calls after a large batch, with simulated workers
+    Dashboard(dashboard::Args),
     #[command(hide = true)]
     ChannelBaseline(by_hand::Args),
     #[command(hide = true)]
@@ -90,14 +93,24 @@ fn run(suite: Suite, words: &[String]) -> Result<Vec<Measure>> {
         Suite::Python(args) => python::run(&args, words),
         Suite::Rollout(args) => rollout::run(&args),
         Suite::Batches(args) => network::isolated(words, || block_on(batches::run(&args))),
+        Suite::Dashboard(args) => network::isolated(words, || block_on(dashboard::run(&args))),
         Suite::Singles(args) => network::isolated(words, || block_on(singles::run(&args))),
         Suite::Faults(args) => network::isolated(words, || block_on(faults::run(&args))),
         Suite::Egress(args) => network::isolated_with_vms(words, || egress::run(&args)),
         Suite::Sandboxes(args) => network::isolated_with_vms(words, || sandboxes::run(&args)),
         _ => {
-            let each =
-                ["start", "batches", "singles", "faults", "egress", "sandboxes", "python", "e2b"]
-                    .map(|name| run(Cli::parse_from(["", name]).suite, &[name.into()]));
+            let each = [
+                "start",
+                "batches",
+                "singles",
+                "faults",
+                "egress",
+                "sandboxes",
+                "python",
+                "e2b",
+                "dashboard",
+            ]
+            .map(|name| run(Cli::parse_from(["", name]).suite, &[name.into()]));
             Ok(each.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
         }
     }
