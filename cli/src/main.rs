@@ -3,6 +3,7 @@
 mod audit;
 mod backup;
 mod batch;
+mod config;
 mod connect;
 mod daemon;
 mod dev;
@@ -14,13 +15,17 @@ mod files;
 mod inventory;
 mod kernel;
 mod listing;
+#[cfg(test)]
+mod manual;
 mod node;
 mod options;
+mod region;
 mod report;
 mod rollout;
 mod run;
 mod sandbox;
 mod secret;
+mod setup;
 mod snapshot;
 mod template;
 mod tenant;
@@ -30,7 +35,7 @@ mod units;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use mayfly_worker::{image, jail};
 
 #[global_allocator]
@@ -38,7 +43,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Runs untrusted code, each task in its own microVM
 #[derive(Parser)]
-#[command(name = "mayfly", version)]
+#[command(name = "mayfly", version, mut_subcommands = connect::with_region)]
 enum Cli {
     /// Run a command in a fresh VM
     Run(run::Args),
@@ -70,6 +75,9 @@ enum Cli {
     /// See and manage the fleet's schedulers and workers
     #[command(subcommand)]
     Node(node::Action),
+    /// List, add and remove regions
+    #[command(subcommand)]
+    Region(region::Action),
     /// Add, list and revoke kernels and releases of Firecracker
     #[command(subcommand)]
     Kernel(kernel::Action),
@@ -84,8 +92,12 @@ enum Cli {
     Worker(daemon::worker::Args),
     /// Check that this host can run VMs, and is fit for production
     Doctor(doctor::Args),
+    /// Install what this host needs to run VMs: packages, Firecracker, the guest kernel and the base template
+    Setup(setup::Args),
     /// Fetch the guest kernel and build the base template now, and print the cache's folder
     Prepare,
+    /// Print a script that completes mayfly's commands and options in a shell
+    Completions { shell: clap_complete::Shell },
     /// For benchmarks that drive a VM without a worker
     #[command(hide = true)]
     PrintAgent,
@@ -102,7 +114,14 @@ fn main() -> ExitCode {
         report(panic);
         std::process::abort();
     }));
-    let outcome = match Cli::try_parse() {
+    let words = match config::arguments(Cli::command) {
+        Ok(words) => words,
+        Err(error) => {
+            format!("{error:#}").lines().for_each(terminal::complain);
+            return ExitCode::FAILURE;
+        }
+    };
+    let outcome = match connect::parse(words) {
         Ok(Cli::Run(args)) => as_client(run::run(args)),
         Ok(Cli::Sandbox(action)) => as_client(sandbox::run(action)),
         Ok(Cli::Snapshot(action)) => as_client(snapshot::run(action)),
@@ -114,12 +133,15 @@ fn main() -> ExitCode {
         Ok(Cli::Audit(args)) => as_client(audit::run(args)),
         Ok(Cli::Inventory(listing)) => as_client(inventory::run(listing)),
         Ok(Cli::Node(action)) => as_client(node::run(action)),
+        Ok(Cli::Region(action)) => as_client(region::run(action)),
         Ok(Cli::Kernel(action)) => as_client(kernel::run(action)),
         Ok(Cli::Rollout(action)) => as_client(rollout::run(action)),
         Ok(Cli::Dev(args)) => as_client(dev::run(args)),
         Ok(Cli::Scheduler(args)) => daemon::scheduler::run(args),
         Ok(Cli::Worker(args)) => daemon::worker::run(args),
         Ok(Cli::Doctor(args)) => doctor::run(args),
+        Ok(Cli::Setup(args)) => setup::run(args),
+        Ok(Cli::Completions { shell }) => print_completions(shell).map(success),
         Ok(Cli::Prepare) => {
             image::prepare().and_then(|cache| terminal::print_line(cache.display())).map(success)
         }
@@ -147,6 +169,17 @@ fn main() -> ExitCode {
 
 fn success((): ()) -> ExitCode {
     ExitCode::SUCCESS
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    // The generator would offer hidden commands, and panics on a closed pipe.
+    let all = Cli::command();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut cli =
+        clap::Command::new("mayfly").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut cli, "mayfly", &mut script);
+    terminal::write(std::io::stdout(), &script)
 }
 
 /// Whether the exit status is a guest command's, which our own failures must not be taken for.
