@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::{lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use mayfly_proto::fleet::worker_server::WorkerServer;
@@ -15,8 +16,10 @@ use mayfly_proto::net;
 use mayfly_proto::types::{Exit, Outcome, Part, Reaction, Resources, Role, WorkerInfo};
 use rustix::process::{Gid, Uid};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use crate::cache::Cache;
+use crate::drain::drain;
 use crate::egress::{EgressSettings, Uplink};
 use crate::evidence::Locker;
 use crate::factory::Factory;
@@ -52,6 +55,9 @@ pub struct Config {
     pub egress: EgressSettings,
     /// For templates and saved VMs. With zero, it is a tenth of the disk that is on offer.
     pub cache_mib: u64,
+    /// Once it is cancelled, the worker drains and then stops, leaving its sandboxes.
+    pub draining: CancellationToken,
+    pub drain_timeout: Duration,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -131,6 +137,7 @@ impl Worker {
         let member = tokio::select! {
             member = Member::open(&home, Role::Worker, &config.name, "", config.join.as_deref()) => member?,
             _ = &mut stop => return Ok(()),
+            () = config.draining.cancelled() => return Ok(()),
         };
         info.address = match config.advertise {
             Some(address) => address,
@@ -146,6 +153,7 @@ impl Worker {
             watch::Sender::new(Platform { info, revocations: ledger.revocations.clone() });
         let pool =
             Pool::new(factory, kernel, platform.subscribe(), config.pool, Arc::clone(&news))?;
+        crate::metrics::watch(&pool, &member, home.clone());
         let around = Surroundings {
             pool: Arc::clone(&pool),
             news,
@@ -162,8 +170,13 @@ impl Worker {
         tokio::spawn(Arc::clone(&pool).keep_filled());
         let service = Service { node: Arc::clone(&node), member: Arc::clone(&member) };
         let server = net::server().add_service(WorkerServer::new(service));
+        let drained = async {
+            config.draining.cancelled().await;
+            drain(&node, config.drain_timeout).await;
+        };
         let (how, outcome) = tokio::select! {
             how = stop => (how, Ok(())),
+            () = drained => (Stop::LeavingSandboxes, Ok(())),
             served = server.serve_with_incoming(member.transport.accept(listener)) => (Stop::LeavingSandboxes, served.map_err(Into::into)),
             never = member.keep_renewed() => match never {},
             never = node.upgrader.run(&node.around) => match never {},

@@ -1,6 +1,7 @@
 //! The worker's stream to whichever scheduler leads. Simulated workers use it too.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::future::select_all;
@@ -9,6 +10,7 @@ use mayfly_proto::fleet::control_client::ControlClient;
 use mayfly_proto::fleet::{Attempt, Orders, Report, Term};
 use mayfly_proto::membership::Member;
 use mayfly_proto::net::MAX_FLEET_MESSAGE;
+use mayfly_telemetry::health::{self, Obstacle};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -25,11 +27,18 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 pub struct News {
     pending: Mutex<Report>,
     posted: Notify,
+    draining: AtomicBool,
 }
 
 impl News {
     pub fn post(&self, add: impl FnOnce(&mut Report)) {
         add(&mut self.pending.lock());
+        self.posted.notify_one();
+    }
+
+    /// Every report says so from now on, in this session and in any later one.
+    pub fn announce_drain(&self) {
+        self.draining.store(true, Ordering::Relaxed);
         self.posted.notify_one();
     }
 
@@ -82,6 +91,8 @@ impl Schedulers {
 
 /// Returns only when the fleet has shut this worker out.
 pub async fn run(node: Arc<impl Subordinate>, member: Arc<Member>) -> Status {
+    health::set(Obstacle::NoSession, true);
+    health::set(Obstacle::Starting, false);
     let (mut leader, mut term) = leader_from(&member, 0).await;
     loop {
         (leader, term) = tokio::select! {
@@ -132,6 +143,7 @@ async fn session(node: &Arc<impl Subordinate>, member: &Member, leader: Channel)
         drop(node.news().take());
         let mut report = node.hello();
         while let Ok(room) = reports.reserve().await {
+            report.draining = node.news().draining.load(Ordering::Relaxed);
             let rest = report.ended.split_off(report.ended.len().min(RESULTS_PER_REPORT));
             room.send(std::mem::replace(&mut report, Report { ended: rest, ..Report::default() }));
             if report.ended.is_empty() {
@@ -145,6 +157,7 @@ async fn session(node: &Arc<impl Subordinate>, member: &Member, leader: Channel)
         let mut control = ControlClient::new(leader).max_decoding_message_size(MAX_FLEET_MESSAGE);
         let reports = stream::poll_fn(move |context| queue.poll_recv(context));
         let mut stream = control.session(reports).await?.into_inner();
+        let _in_session = health::clear_while(Obstacle::NoSession);
         while let Some(mut orders) = stream.message().await? {
             if let Some(roster) = orders.roster.take() {
                 member.adopt(roster);

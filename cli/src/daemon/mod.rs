@@ -1,26 +1,32 @@
 //! What the two daemons share: their options, logs, and the ways to stop them.
 
+mod certificate;
+pub mod region;
 pub mod scheduler;
+mod stop;
+mod telemetry;
 pub mod upstream;
 pub mod worker;
 
-use std::io::{self, Read};
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use mayfly_proto::fleet::{Credentials, Token};
 use mayfly_proto::id::NodeName;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt;
-use tracing_subscriber::prelude::*;
+use mayfly_proto::types::Role;
+use mayfly_proto::unix_ms;
+
+pub use self::stop::{Stop, stop_requested};
+use crate::config::ConfigOptions;
 
 pub const JOIN_VARIABLE: &str = "MAYFLY_JOIN_TOKEN";
 
 #[derive(clap::Args)]
 pub struct NodeOptions {
+    #[command(flatten)]
+    config: ConfigOptions,
     /// The folder for this node's identity and data
     #[arg(long, value_name = "FOLDER", required = true)]
     dir: Option<PathBuf>,
@@ -30,6 +36,9 @@ pub struct NodeOptions {
     /// Join the fleet with a token from `mayfly node token`
     #[arg(long, value_name = "TOKEN", env = JOIN_VARIABLE, hide_env_values = true)]
     join: Option<String>,
+    /// A file that holds the token, and is not read once this node has joined
+    #[arg(long, value_name = "FILE")]
+    join_file: Option<PathBuf>,
     /// Where other nodes reach this one, if not at the address that it listens on
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Option<String>,
@@ -42,6 +51,29 @@ impl NodeOptions {
     fn dir(&self) -> PathBuf {
         self.dir.clone().expect("clap requires it")
     }
+
+    /// A file that is named and missing is an error, so that a scheduler does not found a fleet
+    /// when it was meant to join one.
+    fn token(&self, role: Role) -> Result<Option<String>> {
+        if let Some(token) = &self.join {
+            return Token::from_text(token).map(|_| Some(token.clone()));
+        }
+        let Some(path) = &self.join_file else { return Ok(None) };
+        let welcome = Credentials::load(&self.dir())?.and_then(|known| known.welcome);
+        let read = || {
+            let token = fs::read_to_string(path)?;
+            Token::from_text(&token).map(|_| Some(token))
+        };
+        // A scheduler signs its own certificate, and so never has to join again.
+        if welcome.is_some_and(|known| role == Role::Scheduler || known.expires_unix_ms > unix_ms())
+        {
+            // But a region has its identity before the home has admitted it.
+            let founds_region =
+                |text: &String| Token::from_text(text).is_ok_and(|token| token.founds_region());
+            return Ok(read().ok().flatten().filter(founds_region));
+        }
+        read().with_context(|| format!("this node needs a token to join, in {}", path.display()))
+    }
 }
 
 pub fn name_or_default(name: Option<NodeName>, role: &str) -> Result<NodeName> {
@@ -53,47 +85,6 @@ pub fn name_or_default(name: Option<NodeName>, role: &str) -> Result<NodeName> {
             .context("the host's name can't name a node; pass --name")
     };
     name.map_or_else(from_host, Ok)
-}
-
-/// Under a lifeline, news for a person who is waiting also goes to stdout, for the parent to show.
-fn start_logging(lifeline: bool) {
-    let log = fmt::layer().with_writer(io::stderr).with_target(false);
-    let ours = Targets::new()
-        .with_target("mayfly", Level::INFO)
-        .with_target(mayfly_worker::PROGRESS, Level::INFO);
-    let progress = fmt::layer().without_time().with_level(false).with_target(false);
-    let progress =
-        progress.with_filter(Targets::new().with_target(mayfly_worker::PROGRESS, Level::INFO));
-    tracing_subscriber::registry()
-        .with(log.with_filter(ours))
-        .with(lifeline.then_some(progress))
-        .init();
-}
-
-#[derive(PartialEq)]
-pub enum Stop {
-    Signal,
-    LifelineCut,
-}
-
-/// The signals are caught from this call on, though the future may be polled much later.
-pub fn stop_requested(lifeline: bool) -> Result<impl Future<Output = Stop>> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (holder, cut) = oneshot::channel::<()>();
-    if lifeline {
-        std::thread::spawn(move || {
-            while io::stdin().read(&mut [0; 64]).is_ok_and(|count| count > 0) {}
-            drop(holder);
-        });
-    }
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => Stop::Signal,
-            _ = interrupt.recv() => Stop::Signal,
-            _ = cut, if lifeline => Stop::LifelineCut,
-        }
-    })
 }
 
 /// The runtime is never dropped: that would drop the worker's VMs, which destroys them.

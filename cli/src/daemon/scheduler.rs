@@ -7,14 +7,18 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use mayfly_gateway::Tls;
+use mayfly_gateway::Closing;
 use mayfly_proto::egress::host_name;
-use mayfly_proto::fleet::Token;
+use mayfly_proto::fleet::{Credentials, Token};
+use mayfly_proto::types::Role;
 use mayfly_proto::{durable, net};
 use mayfly_scheduler::{Config, Running};
 use tokio::net::TcpListener;
+use tokio::time::{sleep, timeout};
 
-use super::NodeOptions;
+use super::certificate::{Certificate, reload_on_hangup};
+use super::telemetry::TelemetryOptions;
+use super::{NodeOptions, Stop};
 use crate::{backup, units};
 
 /// In the scheduler's folder: the public address that it last listened on.
@@ -29,6 +33,8 @@ pub struct Args {
     action: Option<backup::Action>,
     #[command(flatten)]
     node: NodeOptions,
+    #[command(flatten)]
+    regions: super::region::RegionOptions,
     /// Where it serves users; port 0 picks a free one and keeps it
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:7070")]
     listen: SocketAddr,
@@ -59,6 +65,14 @@ pub struct Args {
     /// Keep new blobs in s3://BUCKET[/PREFIX], with the usual AWS_ variables; give every scheduler the same
     #[arg(long, value_name = "URL")]
     blob_store: Option<String>,
+    /// After SIGTERM, how long it serves on while unready, for a load balancer to notice
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = units::duration_or_zero)]
+    drain_delay: Duration,
+    /// How long it then waits for the calls in flight
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = units::duration_or_zero)]
+    drain_timeout: Duration,
+    #[command(flatten)]
+    telemetry: TelemetryOptions,
 }
 
 fn domain(text: &str) -> Result<String> {
@@ -81,37 +95,43 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(action) = args.action {
         return crate::as_client(backup::run(action));
     }
-    super::start_logging(args.node.lifeline);
-    super::serve(serve(args))
-}
-
-async fn serve(args: Args) -> Result<()> {
-    let (dir, NodeOptions { name, join, advertise, lifeline, .. }) = (args.node.dir(), args.node);
-    let mut stop = std::pin::pin!(super::stop_requested(lifeline)?);
-    let read =
-        |path: PathBuf| fs::read(&path).with_context(|| format!("can't read {}", path.display()));
-    let tls = args
-        .tls_cert
-        .zip(args.tls_key)
-        .map(|(chain, key)| Tls::from_pem(&read(chain)?, &read(key)?));
-    let tls = tls.transpose()?;
+    let files = args.tls_cert.clone().zip(args.tls_key.clone());
+    let certificate = files.map(|(chain, key)| Certificate::read(chain, key)).transpose()?;
     ensure!(
-        tls.is_some() || args.listen.ip().is_loopback(),
+        certificate.is_some() || args.listen.ip().is_loopback(),
         "API keys would cross the network in clear; pass --tls-cert and --tls-key, or listen on loopback"
     );
+    let join = args.node.token(Role::Scheduler)?;
+    let name = super::name_or_default(args.node.name.clone(), "scheduler")?;
+    if args.node.config.check {
+        return Ok(ExitCode::SUCCESS);
+    }
+    args.telemetry.start_logging(args.node.lifeline);
+    let telemetry = args.telemetry.clone();
+    super::serve(telemetry.around(Role::Scheduler, name, serve(args, certificate, join)))
+}
+
+async fn serve(args: Args, certificate: Option<Certificate>, join: Option<String>) -> Result<()> {
+    let (dir, NodeOptions { name, advertise, lifeline, .. }) = (args.node.dir(), args.node);
+    let (draining, stop) = super::stop::watch(lifeline)?;
+    let mut stop = std::pin::pin!(stop);
+    let tls = certificate.as_ref().map(|certificate| certificate.tls.clone());
+    reload_on_hangup(certificate)?;
+
     net::allow_many_files()?;
     let public = listen(&dir, PUBLIC_ADDRESS_FILE, args.listen)?;
     let fleet = listen(&dir, FLEET_ADDRESS_FILE, args.fleet_listen)?;
     let (public_address, fleet_address) = (public.local_addr()?, fleet.local_addr()?);
-    let peers = join.as_deref().map(Token::from_text).transpose()?.unwrap_or_default().addresses;
-    let address = advertise.map_or_else(
-        || net::reachable_address(fleet_address, peers.first().map(String::as_str)),
-        Ok,
-    )?;
+    let address = match advertise {
+        Some(address) => address,
+        None => net::reachable_address(fleet_address, landmark(&dir, join.as_deref())?.as_deref())?,
+    };
+    let regions = args.regions.open(&dir, join.clone())?;
     let config = Config {
         dir: dir.clone(),
         name: super::name_or_default(name, "scheduler")?,
         join,
+        region: regions.name.clone(),
         address,
         worker_grace: args.worker_grace,
         retention: args.retention,
@@ -122,22 +142,59 @@ async fn serve(args: Args) -> Result<()> {
     let mut running = tokio::select! {
         running = Running::start(config, fleet) => running?,
         _ = &mut stop => return Ok(()),
+        () = draining.cancelled() => return Ok(()),
     };
     tracing::info!("serving users on {public_address}, and nodes on {fleet_address}");
-    let gateway =
-        tokio::spawn(mayfly_gateway::serve(running.scheduler.clone(), public, tls, args.domain));
-    tokio::select! {
-        fault = running.fault() => Err(fault.context("this scheduler has stopped")),
-        served = gateway => served?.context("can't serve users"),
-        _ = stop => {
-            running.hand_over().await;
-            Ok(())
-        }
+    let closing = Closing::default();
+    let gateway = tokio::spawn(mayfly_gateway::serve(
+        running.scheduler.clone(),
+        public,
+        tls,
+        args.domain,
+        closing.clone(),
+        regions,
+    ));
+    let mut ended = tokio::select! {
+        fault = running.fault() => return Err(fault.context("this scheduler has stopped")),
+        served = gateway => return served?,
+        how = &mut stop => Some(how),
+        () = draining.cancelled() => None,
+    };
+    if ended.is_none() {
+        ended = tokio::select! {
+            how = stop => Some(how),
+            () = drain(&running, &closing, args.drain_delay, args.drain_timeout) => None,
+        };
+    }
+    // After a drain too, since it may have been elected again meanwhile.
+    if ended != Some(Stop::Signal) {
+        running.hand_over().await;
+    }
+    Ok(())
+}
+
+async fn drain(running: &Running, closing: &Closing, delay: Duration, limit: Duration) {
+    tracing::info!("draining");
+    tokio::join!(running.hand_over(), sleep(delay));
+    match timeout(limit, closing.close()).await {
+        Ok(()) => tracing::info!("drained"),
+        Err(_) => tracing::info!("cutting the calls that are still open after {limit:?}"),
     }
 }
 
+/// An address on the fleet's network, which picks one of this host's. A start with no token must
+/// pick the same as the first did.
+fn landmark(dir: &Path, join: Option<&str>) -> Result<Option<String>> {
+    if let Some(token) = join {
+        return Ok(Token::from_text(token)?.addresses.into_iter().next());
+    }
+    let welcome = Credentials::load(dir)?.and_then(|known| known.welcome).unwrap_or_default();
+    let mut roster = welcome.roster.unwrap_or_default().schedulers.into_iter();
+    Ok(roster.find(|one| one.raft_id == welcome.raft_id).map(|own| own.address))
+}
+
 /// The address is written down before anyone else can learn it.
-fn listen(dir: &Path, file: &str, mut address: SocketAddr) -> Result<TcpListener> {
+pub fn listen(dir: &Path, file: &str, mut address: SocketAddr) -> Result<TcpListener> {
     let remembered = fs::read_to_string(dir.join(file))
         .ok()
         .and_then(|text| text.trim().parse::<SocketAddr>().ok());

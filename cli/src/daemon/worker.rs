@@ -3,12 +3,14 @@
 use std::net::SocketAddr;
 use std::path::{self, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use mayfly_proto::limits::check_labels;
-use mayfly_proto::types::Resources;
+use mayfly_proto::types::{Resources, Role};
 use mayfly_worker::{Config, Emulation, Trust, Worker};
 
+use super::telemetry::TelemetryOptions;
 use super::upstream::UpstreamOptions;
 use super::{NodeOptions, Stop};
 use crate::units;
@@ -49,10 +51,15 @@ pub struct Args {
     /// How many times its memory the VMs may add up to
     #[arg(long, value_name = "RATIO", default_value_t = 1.0, value_parser = ratio)]
     memory_overcommit: f64,
+    /// After SIGTERM, how long it waits for its tasks; the rest run on, for its next start
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = units::duration_or_zero)]
+    drain_timeout: Duration,
     #[command(flatten)]
     upstream: UpstreamOptions,
     #[command(flatten)]
     trust: TrustOptions,
+    #[command(flatten)]
+    telemetry: TelemetryOptions,
 }
 
 #[derive(clap::Args)]
@@ -89,7 +96,8 @@ fn ratio(text: &str) -> Result<f64> {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     check_labels(&args.labels)?;
-    let (dir, NodeOptions { name, join, advertise, lifeline, .. }) = (args.node.dir(), args.node);
+    let (join, only_checks) = (args.node.token(Role::Worker)?, args.node.config.check);
+    let (dir, NodeOptions { name, advertise, lifeline, .. }) = (args.node.dir(), args.node);
     let config = Config {
         name: super::name_or_default(name, "worker")?,
         join,
@@ -106,19 +114,24 @@ pub fn run(args: Args) -> Result<ExitCode> {
         memory_overcommit: args.memory_overcommit,
         egress: args.upstream.settings()?,
         cache_mib: args.cache_size.unwrap_or_default(),
+        draining: Default::default(),
+        drain_timeout: args.drain_timeout,
     };
-    super::start_logging(lifeline);
+    if only_checks {
+        return Ok(ExitCode::SUCCESS);
+    }
+    args.telemetry.start_logging(lifeline);
     let emulation = if args.emulate { Emulation::Always } else { Emulation::Never };
     let trust = args.trust.settings()?;
     let worker = Worker::set_up(&dir, emulation, trust, &std::env::current_exe()?, AGENT)?;
-    super::serve(async {
-        let stop = super::stop_requested(lifeline)?;
+    super::serve(args.telemetry.around(Role::Worker, config.name.clone(), async {
+        let (draining, stop) = super::stop::watch(lifeline)?;
         let stop = async {
             match stop.await {
                 Stop::Signal => mayfly_worker::Stop::LeavingSandboxes,
                 Stop::LifelineCut => mayfly_worker::Stop::DestroyingAll,
             }
         };
-        worker.serve(config, stop).await
-    })
+        worker.serve(Config { draining, ..config }, stop).await
+    }))
 }

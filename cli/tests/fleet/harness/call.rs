@@ -19,10 +19,17 @@ pub fn binary() -> PathBuf {
 
 /// The binary with these space-separated arguments, and no fleet in its environment.
 pub fn mayfly(words: &str) -> Call {
-    let mut command = Command::new(binary());
+    mayfly_at(&binary(), words)
+}
+
+pub(super) fn mayfly_at(program: &Path, words: &str) -> Call {
+    let mut command = Command::new(program);
     command.args(words.split_whitespace());
     command.env_remove("MAYFLY_URL").env_remove("MAYFLY_API_KEY").env_remove("MAYFLY_CA");
-    command.env_remove("MAYFLY_UPSTREAM_PROXY");
+    command.env_remove("MAYFLY_REGION").env_remove("MAYFLY_UPSTREAM_PROXY");
+    for name in mayfly_telemetry::ENDPOINT_VARIABLES {
+        command.env_remove(name);
+    }
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     Call(command)
 }
