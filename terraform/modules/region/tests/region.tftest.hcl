@@ -79,7 +79,14 @@ run "the_home" {
       formatlist("Allow s3:%s arn:aws:s3:::blobs/*", ["GetObject", "PutObject", "DeleteObject", "AbortMultipartUpload"]),
       ["Allow s3:ListBucket arn:aws:s3:::blobs"],
     ))
-    error_message = "A scheduler reaches its own parameters and bucket alone, and can't rewrite who founded the fleet."
+    error_message = "A scheduler reaches its own parameters and bucket alone."
+  }
+
+  assert {
+    condition = [
+      for statement in jsondecode(aws_iam_role_policy.this["scheduler"].policy).Statement : statement.Condition if statement.Effect == "Deny"
+    ] == [{ StringEquals = { "ssm:Overwrite" = "true" } }]
+    error_message = "A scheduler can say once that it founded the region, and can never rewrite that."
   }
 
   assert {
