@@ -34,7 +34,7 @@ const LONGEST_REST: u64 = 1200;
 pub struct Leader {
     tuning: Tuning,
     /// Added to the monotonic clock, it gives the fleet's uptime.
-    uptime_offset_us: u64,
+    pub(super) uptime_offset_us: u64,
     pub(super) ticks: u64,
     last_session: u64,
     /// By worker number.
@@ -201,10 +201,6 @@ impl Leader {
         }
     }
 
-    pub(super) fn uptime_us(&self, clock: Clock) -> u64 {
-        clock.monotonic_us.wrapping_add(self.uptime_offset_us)
-    }
-
     pub(super) fn next_entry(
         &mut self,
         inbox: &mut VecDeque<Command>,
@@ -221,7 +217,7 @@ impl Leader {
             self.ops.pop_front().map(|op| Command { op: Some(op), ..Command::default() })
         });
         fill(&mut commands, || inbox.pop_front());
-        let uptime_us = self.uptime_us(clock);
+        let uptime_us = clock.monotonic_us.wrapping_add(self.uptime_offset_us);
         if let Some(advance) = self.pace.look(state, &self.posts, self.ticks, uptime_us) {
             commands.push(Command { op: Some(Op::Advance(advance)), ..Command::default() });
         }

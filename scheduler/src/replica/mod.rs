@@ -64,7 +64,7 @@ pub trait Io: Clone {
     fn write_archive(&self, file: u64, offset: u64, frames: &[u8]) -> Result<()>;
     fn read_archive(&self, file: u64, offset: u64) -> Result<Bytes>;
     fn announce(&self, notice: Notice);
-    /// For each entry that is applied. Only the leader that proposed it has a `commit`.
+    /// For each entry that is applied. Only the process that proposed it has a `commit`.
     fn record(&self, _chronicle: Chronicle, _commit: Option<Commit>) {}
 }
 
@@ -136,6 +136,9 @@ pub struct Replica<I: Io> {
     /// Commands for this term's entries. It fills from the election on, before `leader` is set.
     inbox: VecDeque<Command>,
     leader: Option<Leader>,
+    /// The last term that this process led, with its offset of the uptime. It outlasts `leader`,
+    /// since that term's last entry may be committed by a successor.
+    last_led: Option<(u64, u64)>,
     standing: Standing,
     /// The index and term of the last entry that was applied.
     pub applied: (u64, u64),
@@ -180,6 +183,7 @@ impl<I: Io> Replica<I> {
             requests: Requests::new(origin),
             inbox: VecDeque::new(),
             leader: None,
+            last_led: None,
             standing: Standing::default(),
             applied: (checkpoint.index, checkpoint.term),
             unsynced: VecDeque::new(),
@@ -405,9 +409,11 @@ impl<I: Io> Replica<I> {
         } else if !entry.data.is_empty() {
             let entry = format::Entry::decode(entry.data).context("a log entry does not decode")?;
             let mut state = self.state.write();
-            let commit = self.leader.as_ref().map(|leader| {
+            let own_term = self.last_led.filter(|(term, _)| *term == self.applied.1);
+            let commit = own_term.map(|(_, offset_us)| {
+                let now_us = clock.monotonic_us.wrapping_add(offset_us);
                 let uptime_us = entry.time.unwrap_or_default().uptime_us;
-                Commit { uptime_us, took_us: leader.uptime_us(clock).saturating_sub(uptime_us) }
+                Commit { uptime_us, took_us: now_us.saturating_sub(uptime_us) }
             });
             state.sampler = (commit.is_some() && trace::is_enabled()).then_some(Trace::of);
             let effects = state.apply(entry);
@@ -435,7 +441,9 @@ impl<I: Io> Replica<I> {
             }
         }
         if self.leader.is_none() && self.role() == (StateRole::Leader, self.applied.1) {
-            self.leader = Some(Leader::new(&self.state.read(), &self.tuning, clock));
+            let leader = Leader::new(&self.state.read(), &self.tuning, clock);
+            self.last_led = Some((self.applied.1, leader.uptime_offset_us));
+            self.leader = Some(leader);
         }
         Ok(())
     }

@@ -58,7 +58,11 @@ fn a_collector_that_never_answers_holds_nothing_up() {
     // The kernel completes each handshake, and nobody ever reads.
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", silent.local_addr().unwrap());
-    let mut cluster = Cluster::start(1, &format!("{LISTEN} --otlp-endpoint {url} --trace-ratio 1"));
+    let options = format!("{LISTEN} --otlp-endpoint {url} --trace-ratio 1");
+    let mut cluster = Cluster::start(1, &options);
+    cluster.add_worker("w1", 1, &options);
+    assert_eq!(cluster.mayfly("run").script("echo done").ok(), "done\n");
+    cluster.mayfly("node cordon w1").ok();
     let restart = |cluster: &mut Cluster, patience_ms: &str| {
         cluster.node("s1").stop(Signal::KILL);
         cluster.node("s1").env = vec![
@@ -68,7 +72,7 @@ fn a_collector_that_never_answers_holds_nothing_up() {
         ];
         cluster.bring_up("s1");
     };
-    // Each task makes three spans with no worker, and all of them are more than the queue holds.
+    // Each task makes three spans without running, and all of them are more than the queue holds.
     let flood = |cluster: &Cluster| {
         let batch = cluster.submit("", scripts(6000, "true"));
         cluster.mayfly(&format!("batch cancel {batch}")).ok();

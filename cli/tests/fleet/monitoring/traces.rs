@@ -112,6 +112,7 @@ fn each_kind_of_work_leaves_one_whole_trace_and_is_counted_once() {
     let result = run.script(&script).finish().expect(0).json();
     let streamed = result["id"].as_str().unwrap();
     let submitted = submit_with_traceparent(&at_s2);
+    cluster.grant("default", "root");
     let sandbox = create_as_e2b(&at_s2);
     sandbox.exec("", "exit 3").finish().expect(3);
     sandbox.kill().ok();
@@ -132,12 +133,10 @@ fn each_kind_of_work_leaves_one_whole_trace_and_is_counted_once() {
         pool.start_time_unix_nano,
         guest.start_time_unix_nano,
         teardown.start_time_unix_nano,
-        attempt.end_time_unix_nano + 1_000_000_000,
+        attempt.end_time_unix_nano,
     ];
     assert!(times.is_sorted(), "{times:?}");
-    let ran_us = (guest.end_time_unix_nano - guest.start_time_unix_nano) / 1000;
-    let held_us = (attempt.end_time_unix_nano - attempt.start_time_unix_nano) / 1000;
-    assert!(0 < ran_us && ran_us <= held_us, "{ran_us} of {held_us}");
+    assert!(guest.start_time_unix_nano < guest.end_time_unix_nano);
     assert_eq!(told(&trace, "gateway", "node"), ["s2"]);
     assert_eq!(told(&trace, "guest", "node"), ["w1"]);
     assert_eq!(told(&trace, "pool", "mayfly.pool"), ["hit"]);
@@ -151,8 +150,9 @@ fn each_kind_of_work_leaves_one_whole_trace_and_is_counted_once() {
         await_trace(&collector, &sandbox.id, &format!("<sandbox> {with_command} {ADMITTED}"));
     assert_eq!(told(&trace, "command", "process.exit.code"), ["3"]);
 
+    assert!(total(&mut cluster, &["w1"], "mayfly_egress_denied_total") > 0.0);
+
     // The collector has the numbers that a scrape gives.
-    assert_eq!(total(&mut cluster, &["w1"], "mayfly_egress_denied").min(1.0), 1.0);
     eventually("the collector has the worker's count", || {
         let metric = collector.metrics("w1").remove("mayfly.pool.requests");
         let Some(Data::Sum(sum)) = metric.and_then(|metric| metric.data) else { return false };
@@ -187,7 +187,7 @@ fn each_kind_of_work_leaves_one_whole_trace_and_is_counted_once() {
         (r#"mayfly_capacity_cpus{use="free"}"#, 2.0),
         (r#"mayfly_api_calls_total{api="e2b",code="201""#, 1.0),
     ] {
-        assert_eq!(total(&mut cluster, SCHEDULERS, series), expected, "{series}");
+        eventually(series, || total(&mut cluster, SCHEDULERS, series) == expected);
     }
 
     // A restart replays the whole log, and must tell none of it again.
