@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
-use mayfly_client::millis;
+use mayfly_client::{Client, Config, millis};
 use mayfly_proto::types::{self, Command, Spec};
 
 use crate::egress::EgressOptions;
 use crate::files::Transfer;
 use crate::template::{Image, Images};
-use crate::units;
+use crate::{connect, units};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "The VM")]
@@ -164,10 +164,21 @@ impl CommandOptions {
 }
 
 #[derive(clap::Args)]
-pub struct Priority {
+pub struct Queueing {
     /// Higher goes first, among your tenant's waiting work
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
     pub priority: i32,
+    /// Go to any other region if this one, or each of --region, is full or down
+    #[arg(long, help_heading = "Regions")]
+    spill: bool,
+}
+
+impl Queueing {
+    pub fn client(&self, config: Config) -> Result<Client> {
+        let mut wish = connect::wish()?;
+        wish.spill |= self.spill;
+        Ok(Client::new(&Config { wish, ..config })?.with_priority(self.priority))
+    }
 }
 
 // What a new sandbox and a new batch both take. A doc comment would become their help.
@@ -177,7 +188,7 @@ pub struct Admission {
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     pub idempotency_key: Option<String>,
     #[command(flatten)]
-    pub priority: Priority,
+    pub queueing: Queueing,
     #[command(flatten)]
     pub spec: SpecOptions,
 }

@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use mayfly_proto::egress::NOT_ALLOWED;
 use mayfly_proto::egress::host_name;
 use mayfly_proto::types::{Alert, Denial, Exit, Outcome, RunResult};
+use mayfly_proto::wish::region_named_by;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
@@ -39,6 +40,7 @@ pub struct Report<'a> {
     denied: Vec<DenialRow>,
     alerts: Vec<AlertRow>,
     attempts: u32,
+    pub region: &'a str,
     worker: &'a str,
     isolation: Option<&'static str>,
     kernel: &'a str,
@@ -85,6 +87,7 @@ impl<'a> Report<'a> {
             denied: exit.denied.into_iter().map(denial).collect(),
             alerts: exit.alerts.into_iter().map(alert).collect(),
             attempts: result.attempts,
+            region: region_named_by(&result.id),
             worker: &result.worker,
             isolation: result.isolation().name(),
             kernel: &result.kernel,

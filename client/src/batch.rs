@@ -8,17 +8,30 @@ use mayfly_proto::types::Empty;
 use prost::Message;
 
 use crate::calls::fill_key;
-use crate::{Client, Error, Results};
+use crate::{Client, Error, Results, Work};
 
 /// A request is one log entry, and small ones wait behind it.
 const REQUEST_BYTES: usize = 1 << 20;
 
 impl Client {
     /// If a shape is refused, [`Error::Refused`] has its index.
-    pub async fn create_batch(&self, mut request: CreateBatchRequest) -> Result<Batch, Error> {
-        fill_key(&mut request.idempotency_key);
-        let request = &request;
-        self.retry(|mut rpc| async move { rpc.create_batch(request.clone()).await }).await
+    /// Its blobs go through [`Self::near`].
+    pub async fn create_batch(&self, request: CreateBatchRequest) -> Result<Batch, Error> {
+        self.continue_batch(request, "").await
+    }
+
+    /// The same, but it is not made anew while `last_region`, which may have it, can't be asked.
+    pub async fn continue_batch(
+        &self,
+        mut request: CreateBatchRequest,
+        last_region: &str,
+    ) -> Result<Batch, Error> {
+        let has_lasting_key = fill_key(&mut request.idempotency_key);
+        let (request, work) = (&request, Work::of_batch(&request, last_region));
+        let create = |client: Self| async move {
+            client.retry(|mut rpc| async move { rpc.create_batch(request.clone()).await }).await
+        };
+        self.admit(&Work { has_lasting_key, ..work }, &request.idempotency_key, create).await
     }
 
     /// Sends those of the batch's tasks that it lacks, and stops early if it is cancelled.
@@ -91,6 +104,18 @@ impl Client {
     /// Says that all the results have arrived, so that the same content next makes a new batch.
     pub async fn close_batch(&self, id: &str) -> Result<Batch, Error> {
         self.retry(|mut rpc| async move { rpc.close_batch(named(id)).await }).await
+    }
+}
+
+impl<'a> Work<'a> {
+    pub fn of_batch(request: &'a CreateBatchRequest, last_region: &'a str) -> Self {
+        Self {
+            shapes: &request.shapes,
+            tasks: request.tasks,
+            has_lasting_key: !request.idempotency_key.is_empty(),
+            content: if request.only_by_key { "" } else { &request.content },
+            last_region,
+        }
     }
 }
 

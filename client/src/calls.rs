@@ -19,7 +19,7 @@ use prost::Message;
 use tonic::Code;
 
 use crate::conversation::Reading;
-use crate::{Client, Error, Input, Run, millis};
+use crate::{Client, Error, Input, Run, Work, millis};
 
 impl Client {
     /// Runs a command in a VM of its own.
@@ -31,7 +31,8 @@ impl Client {
             command,
             priority: self.priority,
         };
-        Run::start(self.clone(), Target::Task(task), input, Reading::Take)
+        let reading = Reading::Take;
+        Run::start_keyed(self.clone(), Target::Task(task), key.is_some(), input, reading)
     }
 
     /// Runs a command in a sandbox.
@@ -42,14 +43,21 @@ impl Client {
 
     /// Queues a task whose inputs are given ahead, and returns its id once a quorum has it on disk.
     pub async fn submit_task(&self, mut task: NewTask, inputs: Inputs) -> Result<String, Error> {
-        fill_key(&mut task.idempotency_key);
+        let has_lasting_key = fill_key(&mut task.idempotency_key);
+        let names_blobs = inputs.blobs().next().is_some();
         let request = &SubmitTaskRequest { task: Some(task), inputs: Some(inputs) };
         // The fleet would break the stream over it, and could not say which request was at fault.
         if request.encoded_len() > MAX_REQUEST_BYTES {
             let message = format!("a request holds at most {MAX_REQUEST_BYTES} bytes");
             return Err(Error::Refused { code: Code::InvalidArgument, message, shape: None });
         }
-        self.retry_on(|replica| replica.submitter.submit(&replica.rpc, request.clone())).await
+        let task = request.task.as_ref().expect("it was just put there");
+        let work = Work { shapes: task.spec.as_slice(), has_lasting_key, ..Work::default() };
+        let submit = |client: Self| async move {
+            client.retry_on(|replica| replica.submit(&client.route, request.clone())).await
+        };
+        let beside_blobs = names_blobs.then(|| self.without_alternatives());
+        beside_blobs.as_ref().unwrap_or(self).admit(&work, &task.idempotency_key, submit).await
     }
 
     pub async fn await_task(&self, id: &str) -> Result<TaskResult, Error> {
@@ -124,10 +132,13 @@ impl Client {
     }
 }
 
-pub(crate) fn fill_key(key: &mut String) {
-    if key.is_empty() {
+/// Says whether the caller had given one.
+pub(crate) fn fill_key(key: &mut String) -> bool {
+    let is_given = !key.is_empty();
+    if !is_given {
         *key = or_fresh(None);
     }
+    is_given
 }
 
 pub(crate) fn new_command(id: &SandboxId, command: Command, key: Option<&str>) -> Target {

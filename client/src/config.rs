@@ -1,11 +1,13 @@
 //! Where a fleet is, and how to be let in.
 
+use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::{env, fs, io};
 
 use hyper_util::rt::TokioIo;
 use mayfly_proto::net;
+use mayfly_proto::public::Wish;
 use mayfly_proto::public::mayfly_client::MayflyClient;
 use tokio::io::DuplexStream;
 use tonic::metadata::AsciiMetadataValue;
@@ -16,6 +18,7 @@ use tonic::{Request, Status};
 
 use crate::Error;
 use crate::pulse::Pulse;
+use crate::regions::Route;
 use crate::retry::{Replica, root_cause};
 
 /// The listing of a large fleet outgrows gRPC's usual 4 MiB.
@@ -31,22 +34,31 @@ pub struct Config {
     pub key: String,
     /// A PEM file of authorities to trust in place of the system's.
     pub authority: Option<PathBuf>,
+    /// Where new work may run. Other calls that name no id go to its first region.
+    pub wish: Wish,
 }
 
 impl Config {
     pub fn new(urls: impl Into<String>, key: impl Into<String>) -> Self {
-        Self { urls: urls.into(), key: key.into(), authority: None }
+        Self { urls: urls.into(), key: key.into(), authority: None, wish: Wish::default() }
     }
 
-    /// Reads `MAYFLY_URL`, `MAYFLY_API_KEY` and `MAYFLY_CA`. Without the first there is no fleet.
+    /// Reads `MAYFLY_URL`, `MAYFLY_API_KEY`, `MAYFLY_CA` and `MAYFLY_REGION`. Without the first
+    /// there is no fleet.
     pub fn from_env() -> Result<Option<Self>, Error> {
-        let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
         let Some(urls) = variable("MAYFLY_URL") else { return Ok(None) };
         let key = variable("MAYFLY_API_KEY").ok_or_else(|| {
             Error::Config("MAYFLY_API_KEY is not set; set it to your key for this fleet".into())
         })?;
         let authority = variable("MAYFLY_CA").map(PathBuf::from);
-        Ok(Some(Self { authority, ..Self::new(urls.to_string_lossy(), key.to_string_lossy()) }))
+        let (urls, key) = (urls.to_string_lossy().into(), key.to_string_lossy().into());
+        Ok(Some(Self { urls, key, authority, wish: Self::wish_from_env()? }))
+    }
+
+    pub fn wish_from_env() -> Result<Wish, Error> {
+        let Some(text) = variable("MAYFLY_REGION") else { return Ok(Wish::default()) };
+        let wish = text.to_string_lossy().parse();
+        wish.map_err(|flaw| Error::Config(format!("can't use MAYFLY_REGION: {flaw}")))
     }
 
     pub(crate) fn replicas(&self) -> Result<Vec<Replica>, Error> {
@@ -84,6 +96,10 @@ impl Config {
     }
 }
 
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
 pub(crate) fn piped_replica(
     key: &str,
     open: impl Fn() -> DuplexStream + Send + 'static,
@@ -101,7 +117,7 @@ fn is_loopback(host: &str) -> bool {
 }
 
 #[derive(Clone)]
-pub struct Bearer(AsciiMetadataValue);
+pub struct Bearer(AsciiMetadataValue, Route);
 
 impl Bearer {
     fn new(key: &str) -> Result<Self, Error> {
@@ -109,19 +125,27 @@ impl Bearer {
             .parse()
             .map_err(|_| Error::Config("the API key holds a character that no key has".into()))?;
         header.set_sensitive(true);
-        Ok(Self(header))
+        Ok(Self(header, Route::Usual))
     }
 
     fn replica(&self, url: &str, channel: Channel, endpoint: Endpoint) -> Replica {
-        let rpc = MayflyClient::with_interceptor(channel, self.clone());
-        let rpc = rpc.max_decoding_message_size(MAX_REPLY_BYTES);
-        Replica { url: url.into(), rpc, pulse: Pulse::new(endpoint), submitter: Default::default() }
+        let (bearer, pulse) = (self.clone(), Pulse::new(endpoint));
+        Replica { url: url.into(), channel, bearer, pulse, submitter: Default::default() }
+    }
+}
+
+impl Replica {
+    pub fn rpc(&self, route: &Route) -> Rpc {
+        let bearer = Bearer(self.bearer.0.clone(), route.clone());
+        MayflyClient::with_interceptor(self.channel.clone(), bearer)
+            .max_decoding_message_size(MAX_REPLY_BYTES)
     }
 }
 
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert("authorization", self.0.clone());
+        self.1.mark(request.metadata_mut());
         Ok(request)
     }
 }

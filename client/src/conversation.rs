@@ -22,7 +22,7 @@ use tonic::{Status, Streaming};
 
 use crate::input::Uplink;
 use crate::retry::Attempts;
-use crate::{Client, Error, Event, Input};
+use crate::{Client, Error, Event, Input, Work};
 
 /// A lost release only makes the worker keep the output for longer.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
@@ -70,10 +70,10 @@ impl Conversation {
         }
     }
 
-    pub async fn hold(mut self, client: Client) {
+    pub async fn hold(mut self, client: Client, has_lasting_key: bool) {
         let events = self.events.clone();
         let ending = tokio::select! {
-            ending = self.until_result(&client) => ending,
+            ending = self.in_one_region(&client, has_lasting_key) => ending,
             () = events.closed() => return,
         };
         match ending {
@@ -83,6 +83,21 @@ impl Conversation {
                 }
             }
             Err(error) => drop(events.send(Err(error)).await),
+        }
+    }
+
+    /// As [`Client::admit`], whose call can't hold on to `self`.
+    async fn in_one_region(
+        &mut self,
+        client: &Client,
+        has_lasting_key: bool,
+    ) -> Result<(RunResult, Connection), Error> {
+        let Target::Task(task) = &self.target else { return self.until_result(client).await };
+        let (spec, key) = (task.spec.clone(), task.idempotency_key.clone());
+        let work = Work { shapes: spec.as_slice(), has_lasting_key, ..Work::default() };
+        match self.until_result(&client.for_new(&work).await?).await {
+            Err(Error::Unplaced) => self.until_result(&client.choose(&work, &key).await?).await,
+            ending => ending,
         }
     }
 

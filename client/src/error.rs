@@ -17,6 +17,9 @@ pub enum Error {
         /// Which of a new batch's shapes is at fault.
         shape: Option<usize>,
     },
+    /// The client answers this itself, by choosing a region.
+    #[error("the fleet has several regions, and none has been chosen")]
+    Unplaced,
     #[error(transparent)]
     Io(#[from] std::io::Error),
     #[error("the fleet broke the protocol: {0}")]

@@ -23,7 +23,9 @@ mod config;
 mod conversation;
 mod error;
 mod input;
+mod membership;
 mod pulse;
+mod regions;
 mod results;
 mod retry;
 mod rollout;
@@ -35,25 +37,38 @@ mod template;
 
 use std::sync::Arc;
 
+use mayfly_proto::public::Wish;
+use regions::Route;
+
 pub use audit::{AuditBlocks, AuditRecords};
 pub use config::{Config, Rpc};
 pub use error::Error;
 pub use input::Input;
+pub use regions::Work;
 pub use results::Results;
 pub use run::{Canceller, Event, Run};
 pub use sandbox::{PortUrl, millis};
+pub use tonic::Code;
 
 /// A handle on one fleet. Clones share their connections.
 #[derive(Clone)]
 pub struct Client {
     replicas: Arc<retry::Replicas>,
     priority: i32,
+    wish: Arc<Wish>,
+    route: Route,
 }
 
 impl Client {
     /// Must be called within a Tokio runtime. The first call makes the first connection.
     pub fn new(config: &Config) -> Result<Self, Error> {
-        Ok(Self { replicas: Arc::new(retry::Replicas::new(config.replicas()?)), priority: 0 })
+        config.wish.check().map_err(|flaw| Error::Config(flaw.to_string()))?;
+        Ok(Self::on(config.replicas()?, config.wish.clone()))
+    }
+
+    fn on(replicas: Vec<retry::Replica>, wish: Wish) -> Self {
+        let replicas = Arc::new(retry::Replicas::new(replicas));
+        Self { replicas, priority: 0, route: Route::of(&wish), wish: wish.into() }
     }
 
     /// For a gateway in this process, to which `open` makes a connection.
@@ -61,8 +76,7 @@ impl Client {
         key: &str,
         open: impl Fn() -> tokio::io::DuplexStream + Send + 'static,
     ) -> Result<Self, Error> {
-        let replicas = retry::Replicas::new(vec![config::piped_replica(key, open)?]);
-        Ok(Self { replicas: Arc::new(replicas), priority: 0 })
+        Ok(Self::on(vec![config::piped_replica(key, open)?], Wish::default()))
     }
 
     /// The priority of what [`Self::run`] and [`Self::create_sandbox`] start. Higher goes first.

@@ -7,10 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
+use mayfly_proto::wish::{UNPLACED_HEADER, UNSENT_HEADER};
 use tokio::time::{Instant, sleep};
+use tonic::transport::Channel;
 use tonic::{Code, ConnectError, Response, Status};
 
+use crate::config::Bearer;
 use crate::pulse::{self, Pulse};
+use crate::regions::{Route, require_regions};
 use crate::submitter::Submitter;
 use crate::{Client, Error, Rpc};
 
@@ -20,23 +24,32 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 const PATIENCE: Duration = Duration::from_secs(30);
 /// Where nothing has ever listened, the URL is more likely wrong than the fleet restarting.
 const PATIENCE_BEFORE_CONTACT: Duration = Duration::from_secs(1);
+/// For a region that can't be reached, while this client has nothing under way that it could lose.
+const PATIENCE_BEFORE_SERVICE: Duration = Duration::from_secs(3);
 
 pub(crate) struct Replica {
     pub url: String,
-    pub rpc: Rpc,
+    pub channel: Channel,
+    pub bearer: Bearer,
     pub pulse: Pulse,
     pub submitter: Submitter,
 }
 
+#[derive(Default)]
 pub(crate) struct Replicas {
     all: Vec<Replica>,
     last_good: AtomicUsize,
     contacted: AtomicBool,
+    /// A call has been answered, or may have been delivered.
+    served: AtomicBool,
+    /// The fleet's release heeds a region's name.
+    heeds_regions: AtomicBool,
+    pub has_regions: AtomicBool,
 }
 
 impl Replicas {
     pub fn new(all: Vec<Replica>) -> Self {
-        Self { all, last_good: AtomicUsize::new(0), contacted: AtomicBool::new(false) }
+        Self { all, ..Self::default() }
     }
 
     fn urls(&self) -> String {
@@ -51,7 +64,7 @@ impl Client {
     where
         Reply: Future<Output = Result<Response<T>, Status>>,
     {
-        self.retry_on(|replica| call(replica.rpc.clone())).await.map(Response::into_inner)
+        self.retry_on(|replica| call(replica.rpc(&self.route))).await.map(Response::into_inner)
     }
 
     pub(crate) async fn retry_on<'a, T, Reply>(
@@ -77,6 +90,8 @@ impl Client {
 /// The state of one call's retries.
 pub(crate) struct Attempts {
     replicas: Arc<Replicas>,
+    route: Route,
+    names_regions: bool,
     current: usize,
     failures: usize,
     failing_since: Option<Instant>,
@@ -87,11 +102,19 @@ impl Attempts {
     pub fn new(client: &Client) -> Self {
         let replicas = client.replicas.clone();
         let current = replicas.last_good.load(Relaxed);
-        Self { replicas, current, failures: 0, failing_since: None, pause: FIRST_PAUSE }
+        Self {
+            replicas,
+            route: client.route.clone(),
+            names_regions: !client.wish.regions.is_empty(),
+            current,
+            failures: 0,
+            failing_since: None,
+            pause: FIRST_PAUSE,
+        }
     }
 
     pub fn rpc(&self) -> Rpc {
-        self.replicas.all[self.current].rpc.clone()
+        self.replicas.all[self.current].rpc(&self.route)
     }
 
     /// Waits for as long as the reply takes, unless its replica goes silent while another answers.
@@ -113,6 +136,13 @@ impl Attempts {
                 }
             }
         };
+        let reply = async {
+            if self.names_regions && !self.replicas.heeds_regions.load(Relaxed) {
+                Box::pin(require_regions(self.rpc())).await?;
+                self.replicas.heeds_regions.store(true, Relaxed);
+            }
+            reply.await
+        };
         tokio::select! {
             biased;
             reply = reply => reply,
@@ -123,6 +153,7 @@ impl Attempts {
     /// Renews the patience. The pause stays, or streams that break at once would spin.
     pub fn connected(&mut self) {
         self.replicas.contacted.store(true, Relaxed);
+        self.replicas.served.store(true, Relaxed);
         self.replicas.last_good.store(self.current, Relaxed);
         self.failures = 0;
         self.failing_since = None;
@@ -136,6 +167,17 @@ impl Attempts {
     pub async fn failed(&mut self, status: &Status) -> Result<(), Error> {
         if !causes(status).any(|cause| cause.is::<ConnectError>()) {
             self.replicas.contacted.store(true, Relaxed);
+            let is_marked = |name| status.metadata().contains_key(name);
+            if !is_marked(UNSENT_HEADER) && !is_marked(UNPLACED_HEADER) {
+                self.replicas.served.store(true, Relaxed);
+            }
+        }
+        if status.metadata().contains_key(UNPLACED_HEADER) {
+            self.replicas.has_regions.store(true, Relaxed);
+            self.replicas.last_good.store(self.current, Relaxed);
+        }
+        if self.route == Route::Unplaced && self.replicas.has_regions.load(Relaxed) {
+            return Err(Error::Unplaced);
         }
         if !is_transient(status) {
             let code = status.code();
@@ -148,7 +190,11 @@ impl Attempts {
         self.failures += 1;
         let waited = self.failing_since.get_or_insert_with(Instant::now).elapsed();
         let contacted = self.replicas.contacted.load(Relaxed);
-        let patience = if contacted { PATIENCE } else { PATIENCE_BEFORE_CONTACT };
+        let patience = match (contacted, self.replicas.served.load(Relaxed)) {
+            (false, _) => PATIENCE_BEFORE_CONTACT,
+            (true, false) => PATIENCE_BEFORE_SERVICE,
+            (true, true) => PATIENCE,
+        };
         if waited >= patience && self.failures >= self.replicas.all.len() {
             let urls = self.replicas.urls();
             let cause = status.source().map_or_else(|| status.message().into(), root_cause);

@@ -29,10 +29,20 @@ pub struct Run {
 
 impl Run {
     pub(crate) fn start(client: Client, target: Target, input: Input, reading: Reading) -> Self {
+        Self::start_keyed(client, target, false, input, reading)
+    }
+
+    pub(crate) fn start_keyed(
+        client: Client,
+        target: Target,
+        has_lasting_key: bool,
+        input: Input,
+        reading: Reading,
+    ) -> Self {
         let (event_sender, events) = mpsc::channel(QUEUED_EVENTS);
         let (accepted, command) = watch::channel(None);
         let conversation = Conversation::new(target, input, reading, event_sender, accepted);
-        let conversation = tokio::spawn(conversation.hold(client.clone()));
+        let conversation = tokio::spawn(conversation.hold(client.clone(), has_lasting_key));
         Self { events, canceller: Canceller { client, command }, conversation }
     }
 

@@ -13,12 +13,13 @@ use mayfly_proto::tunnel::Tunnel;
 use mayfly_proto::types::{
     Command, CommandInfo, CommandRef, Empty, Metrics, Nudge, Offsets, Spec, TunnelFrame, nudge,
 };
+use mayfly_proto::wish::region_named_by;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::calls::{fill_key, new_command, or_fresh};
 use crate::conversation::Reading;
-use crate::{Client, Error, Input, Run};
+use crate::{Client, Error, Input, Run, Work};
 
 /// An HTTP port of a sandbox, as the gateway serves it.
 pub struct PortUrl {
@@ -46,7 +47,7 @@ impl Client {
         key: Option<&str>,
     ) -> Result<Sandbox, Error> {
         self.create_sandbox_with(CreateSandboxRequest {
-            idempotency_key: or_fresh(key),
+            idempotency_key: key.unwrap_or_default().into(),
             spec: Some(spec),
             lifetime_ms: millis(lifetime),
             priority: self.priority,
@@ -60,9 +61,18 @@ impl Client {
         &self,
         mut request: CreateSandboxRequest,
     ) -> Result<Sandbox, Error> {
-        fill_key(&mut request.idempotency_key);
+        let has_lasting_key = fill_key(&mut request.idempotency_key);
         let request = &request;
-        self.retry(|mut rpc| async move { rpc.create_sandbox(request.clone()).await }).await
+        let create = |client: Self| async move {
+            client.retry(|mut rpc| async move { rpc.create_sandbox(request.clone()).await }).await
+        };
+        let work = Work { shapes: request.spec.as_slice(), has_lasting_key, ..Work::default() };
+        match request.snapshot.as_str() {
+            "" => self.admit(&work, &request.idempotency_key, create).await,
+            id if self.wish.allows(region_named_by(id)) => create(self.near(id)).await,
+            // The fleet explains that a copy starts where its snapshot is.
+            _ => create(self.clone()).await,
+        }
     }
 
     pub async fn get_sandbox(&self, id: &SandboxId) -> Result<Sandbox, Error> {
@@ -169,7 +179,7 @@ impl Client {
             let first =
                 TunnelFrame { sandbox_id: id.to_string(), port: port.into(), ..Default::default() };
             outward.try_send(first).expect("an empty channel");
-            let inward = replica.rpc.clone().tunnel(ReceiverStream::new(frames)).await?;
+            let inward = replica.rpc(&self.route).tunnel(ReceiverStream::new(frames)).await?;
             Tunnel::open(outward, Box::pin(inward.into_inner())).await
         })
         .await
@@ -185,7 +195,8 @@ impl Client {
         let request =
             &PortRequest { id: id.to_string(), port: port.into(), lifetime_ms: millis(lifetime) };
         self.retry_on(|replica| async move {
-            let access = replica.rpc.clone().get_port_access(request.clone()).await?.into_inner();
+            let access =
+                replica.rpc(&self.route).get_port_access(request.clone()).await?.into_inner();
             let gateway: tonic::transport::Uri = replica.url.parse().expect("it was checked");
             let scheme = gateway.scheme_str().unwrap_or_default();
             let port = gateway.port().map(|port| format!(":{port}")).unwrap_or_default();

@@ -1,5 +1,6 @@
 //! Single tasks share one stream to a replica, since opening a call costs more than a task does.
 
+use std::collections::HashMap;
 use std::sync::Mutex;
 
 use mayfly_proto::public::{SubmitTaskRequest, Submitted};
@@ -9,31 +10,37 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use crate::Rpc;
+use crate::regions::Route;
+use crate::retry::Replica;
 
 const QUEUED: usize = 256;
 
 type Reply = oneshot::Sender<Result<String, Status>>;
 
-/// The stream is opened on first use, and again after it breaks.
+/// Each region's stream is opened on first use, and again after it breaks.
 #[derive(Default)]
-pub struct Submitter(Mutex<Option<mpsc::Sender<(SubmitTaskRequest, Reply)>>>);
+pub struct Submitter(Mutex<HashMap<Route, mpsc::Sender<(SubmitTaskRequest, Reply)>>>);
 
-impl Submitter {
-    pub async fn submit(&self, rpc: &Rpc, request: SubmitTaskRequest) -> Result<String, Status> {
-        let (queue, (reply, answer)) = (self.queue(rpc), oneshot::channel());
+impl Replica {
+    pub async fn submit(
+        &self,
+        route: &Route,
+        request: SubmitTaskRequest,
+    ) -> Result<String, Status> {
+        let (queue, (reply, answer)) = (self.queue(route), oneshot::channel());
         drop(queue.send((request, reply)).await);
         answer.await.unwrap_or_else(|_| Err(Status::unavailable("the stream of submissions broke")))
     }
 
-    fn queue(&self, rpc: &Rpc) -> mpsc::Sender<(SubmitTaskRequest, Reply)> {
-        let mut slot = self.0.lock().expect("nothing panics under it");
-        slot.take_if(|queue| queue.is_closed());
+    fn queue(&self, route: &Route) -> mpsc::Sender<(SubmitTaskRequest, Reply)> {
+        let mut streams = self.submitter.0.lock().expect("nothing panics under it");
+        streams.retain(|_, queue| !queue.is_closed());
         let open = || {
             let (queue, queued) = mpsc::channel(QUEUED);
-            tokio::spawn(carry(rpc.clone(), queued));
+            tokio::spawn(carry(self.rpc(route), queued));
             queue
         };
-        slot.get_or_insert_with(open).clone()
+        streams.entry(route.clone()).or_insert_with(open).clone()
     }
 }
 

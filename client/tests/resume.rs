@@ -77,6 +77,7 @@ macro_rules! implement {
 }
 
 implement! {
+    choose_region(ChoiceRequest) -> Choice;
     cancel(CommandRef) -> Empty;
     kill_sandbox(SandboxRequest) -> Sandbox;
     list_sandboxes(Empty) -> SandboxList;
@@ -95,6 +96,9 @@ implement! {
     get_blob(BlobRequest) -> Replies<BlobPiece>;
     list_tenants(Empty) -> TenantList;
     administer(Change) -> Empty;
+    list_regions(Empty) -> RegionList;
+    create_region_token(RegionTokenRequest) -> JoinToken;
+    remove_region(RegionRequest) -> Empty;
     create_join_token(JoinTokenRequest) -> JoinToken;
     backup(Empty) -> Replies<BlobPiece>;
     add_package(types::Package) -> Empty;
@@ -273,6 +277,26 @@ async fn a_refusal_is_final_and_keeps_its_words() {
     let (address, _calls) = gateway().await;
     let error = client(&[address]).create_sandbox(Spec::default(), None, None).await.unwrap_err();
     assert!(matches!(error, Error::Refused { code: Code::ResourceExhausted, .. }));
+    assert_eq!(error.to_string(), "over quota");
+}
+
+#[tokio::test]
+async fn a_release_with_no_regions_is_never_sent_a_call_that_names_one() {
+    let (address, mut calls) = gateway().await;
+    let wishing = |wish: &str| {
+        let config = Config::new(format!("http://{address}"), "key");
+        Client::new(&Config { wish: wish.parse().unwrap(), ..config }).unwrap()
+    };
+    for wish in ["eu", "eu,us", "eu,*"] {
+        let mut run =
+            wishing(wish).run(Spec::default(), Command::default(), Input::default(), None);
+        for error in [run.next().await.unwrap_err(), wishing(wish).list_nodes().await.unwrap_err()]
+        {
+            assert!(error.to_string().contains("has no regions"), "{wish}: {error}");
+        }
+    }
+    assert!(calls.try_recv().is_err());
+    let error = wishing("*").create_sandbox(Spec::default(), None, None).await.unwrap_err();
     assert_eq!(error.to_string(), "over quota");
 }
 

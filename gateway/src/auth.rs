@@ -6,6 +6,7 @@ use mayfly_proto::limits::{MAX_TASK_ID_BYTES, require};
 use mayfly_proto::public::Scope;
 use mayfly_proto::unix_ms;
 use mayfly_scheduler::state::State;
+use mayfly_telemetry::trace::Traceparent;
 use tonic::Status;
 use tonic::metadata::MetadataMap;
 
@@ -17,9 +18,14 @@ pub struct Caller {
     pub key: String,
     pub tenant: String,
     pub scope: Scope,
+    pub traceparent: Traceparent,
 }
 
 impl Caller {
+    fn traced_from(self, metadata: &MetadataMap) -> Self {
+        Self { traceparent: Traceparent::read(|name| metadata.get(name)?.to_str().ok()), ..self }
+    }
+
     pub fn reaches(&self, tenant: &str) -> bool {
         self.scope == Scope::Admin || self.tenant == tenant
     }
@@ -41,13 +47,14 @@ pub fn identify(state: &State, digest: &str, needed: Scope) -> Result<Caller, St
             "that takes a key with the `{needed}` scope, and this one has `{has}`"
         )));
     }
-    Ok(Caller { key: key_id(digest).into(), tenant: key.tenant.clone(), scope: key.scope() })
+    let (tenant, traceparent) = (key.tenant.clone(), Traceparent::default());
+    Ok(Caller { key: key_id(digest).into(), tenant, scope: key.scope(), traceparent })
 }
 
 impl Gateway {
     /// For a call that goes through the log, where its key is checked again.
     pub async fn writer(&self, metadata: &MetadataMap, needed: Scope) -> Result<Caller, Status> {
-        self.writer_by(&presented_digest(metadata)?, needed).await
+        Ok(self.writer_by(&presented_digest(metadata)?, needed).await?.traced_from(metadata))
     }
 
     pub async fn writer_by(&self, digest: &str, needed: Scope) -> Result<Caller, Status> {
@@ -56,7 +63,7 @@ impl Gateway {
 
     /// For any other call. All that it then reads is up to date, as is the check of its key.
     pub async fn reader(&self, metadata: &MetadataMap, needed: Scope) -> Result<Caller, Status> {
-        self.reader_by(&presented_digest(metadata)?, needed).await
+        Ok(self.reader_by(&presented_digest(metadata)?, needed).await?.traced_from(metadata))
     }
 
     pub async fn reader_by(&self, digest: &str, needed: Scope) -> Result<Caller, Status> {

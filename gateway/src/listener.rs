@@ -5,10 +5,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use hyper::body::Incoming;
-use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, X_CONTENT_TYPE_OPTIONS};
-use hyper::http::uri::Authority;
+use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -16,58 +15,42 @@ use hyper_util::server::conn::auto;
 use mayfly_proto::limits::MAX_REQUEST_BYTES;
 use mayfly_proto::public::mayfly_server::MayflyServer;
 use mayfly_proto::{net, socket};
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use mayfly_telemetry::health;
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, duplex};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
 use tonic::body::Body;
 use tonic::codegen::Service;
 
-use crate::Gateway;
+use crate::dashboard::Dashboard;
 use crate::e2b::{self, Addressed, GUEST_PORT, Origin};
 use crate::linger::lingering;
 use crate::ports::{Address, Credentials, Ports};
+use crate::regions::route::{Arrival, Steered};
+use crate::telemetry::{count_e2b, count_grpc};
+use crate::{Closing, Gateway, Tls};
 
 /// How long an HTTP/1 connection may take over a request's head, or stay idle before one.
 const HEAD_LIMIT: Duration = Duration::from_secs(60);
 /// Of what an HTTP/1 connection holds in each direction, and so of a head.
 pub const HTTP1_BUFFER_BYTES: usize = 128 << 10;
 /// After a failure to accept, which usually means that there are no more descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 const PIPE_BYTES: usize = 1 << 20;
 
-pub struct Tls(TlsAcceptor);
-
-impl Tls {
-    pub fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self> {
-        let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>();
-        let chain = chain.context("the certificate chain is not in PEM")?;
-        let key =
-            PrivateKeyDer::from_pem_slice(key).context("the certificate's key is not in PEM")?;
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let config =
-            ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-        let config = config.with_no_client_auth().with_single_cert(chain, key);
-        let mut config = config.context("can't use the certificate with that key")?;
-        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Ok(Self(Arc::new(config).into()))
-    }
-}
-
-struct Front {
+pub struct Front {
     tls: Option<Tls>,
+    closing: Closing,
     http: auto::Builder<TokioExecutor>,
     api: MayflyServer<Gateway>,
+    dashboard: Dashboard,
     e2b: e2b::Api,
     ports: Ports,
     scheme: &'static str,
-    domain: Arc<str>,
+    gateway: Gateway,
 }
 
-fn http() -> auto::Builder<TokioExecutor> {
+pub fn http() -> auto::Builder<TokioExecutor> {
     let mut http = auto::Builder::new(TokioExecutor::new());
     http.http1()
         .timer(TokioTimer::new())
@@ -97,19 +80,28 @@ pub fn pipe(gateway: &Gateway) -> DuplexStream {
     near
 }
 
-pub async fn serve(gateway: Gateway, listener: TcpListener, tls: Option<Tls>) -> Result<()> {
+pub fn front(gateway: Gateway, tls: Option<Tls>) -> Arc<Front> {
     let scheme = if tls.is_some() { "https" } else { "http" };
-    let front = Arc::new(Front {
-        ports: Ports::new(gateway.clone(), scheme),
+    Arc::new(Front {
+        ports: Ports::new(gateway.clone()),
         api: api(&gateway),
-        domain: Arc::clone(&gateway.domain),
+        dashboard: Dashboard::new(gateway.clone()),
+        closing: gateway.closing.clone(),
+        gateway: gateway.clone(),
         e2b: e2b::Api::new(gateway),
         http: http(),
         scheme,
         tls,
-    });
+    })
+}
+
+pub async fn serve(front: Arc<Front>, listener: TcpListener) -> Result<()> {
     loop {
-        match listener.accept().await {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            () = front.closing.begun() => return Ok(()),
+        };
+        match accepted {
             Ok((socket, peer)) => drop(tokio::spawn(Arc::clone(&front).greet(socket, peer.ip()))),
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
@@ -119,8 +111,8 @@ pub async fn serve(gateway: Gateway, listener: TcpListener, tls: Option<Tls>) ->
 impl Front {
     async fn greet(self: Arc<Self>, socket: TcpStream, peer: IpAddr) {
         drop(socket.set_nodelay(true));
-        if let Some(Tls(acceptor)) = &self.tls {
-            let handshake = socket::accept(acceptor, socket);
+        if let Some(acceptor) = self.tls.as_ref().map(Tls::acceptor) {
+            let handshake = socket::accept(&acceptor, socket);
             if let Ok(Ok(socket)) = timeout(net::HANDSHAKE_LIMIT, handshake).await {
                 self.talk(socket, peer).await;
             }
@@ -134,36 +126,55 @@ impl Front {
         socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         peer: IpAddr,
     ) {
-        let route = service_fn(|request| Arc::clone(self).route(request, peer));
-        drop(self.http.serve_connection_with_upgrades(TokioIo::new(socket), route).await);
+        let front = Arc::clone(self);
+        let route = service_fn(move |request| Arc::clone(&front).route(request, peer));
+        let connection = self.http.serve_connection_with_upgrades(TokioIo::new(socket), route);
+        self.closing.serve(connection).await;
     }
 
-    async fn route(
+    pub async fn route(
         self: Arc<Self>,
         request: Request<Incoming>,
         peer: IpAddr,
     ) -> Result<Response<Body>, Infallible> {
-        let request = request.map(Body::new);
-        let is_grpc = |kind: &HeaderValue| kind.as_bytes().starts_with(b"application/grpc");
-        let in_header = || request.headers().get(HOST)?.as_bytes().try_into().ok();
-        let authority = request.uri().authority().cloned().or_else(in_header);
-        let authority = authority.unwrap_or(Authority::from_static("localhost"));
+        let mut request = request.map(Body::new);
+        let arrival = Arrival::of(&mut request, peer, self.scheme, &self.gateway.domain);
+        let address = Address::of(&arrival.authority, request.headers(), &arrival.domain);
         // These are boxed, so that they add nothing to the future of every call to the gRPC API.
-        match Address::of(&authority, request.headers(), &self.domain) {
+        if !arrival.is_forwarded && self.gateway.has_to_steer(request.headers()) {
+            request = match Box::pin(self.gateway.steer(request, &arrival, address.as_ref())).await
+            {
+                Steered::Continue(request) => request,
+                Steered::Break(answer) => return Ok(answer),
+            };
+        }
+        match address {
             // Our own tokens reach whatever the guest itself serves on that port.
             Some(address) if address.port != GUEST_PORT || Credentials::are_in(&request) => {
-                Ok(Box::pin(self.ports.serve(address, lingering(request), peer)).await)
+                Ok(Box::pin(self.ports.serve(address, lingering(request), &arrival)).await)
             }
-            None if request.headers().get(CONTENT_TYPE).is_some_and(is_grpc) => {
-                self.api.clone().call(request).await
+            None if is_grpc(request.headers()) => {
+                count_grpc(request, |request| self.api.clone().call(request)).await
+            }
+            None if let Some(answer) = health::answer(request.uri().path()) => {
+                Ok(answer.map(Body::new))
+            }
+            None if Dashboard::serves(&request) => {
+                Ok(Box::pin(self.dashboard.serve(lingering(request))).await)
             }
             address => {
-                let origin = Origin(format!("{}://{authority}", self.scheme));
+                let origin = Origin(format!("{}://{}", arrival.scheme, arrival.authority));
                 let addressed = Addressed(address.map(|address| address.id.to_string()));
-                Box::pin(self.e2b.serve(lingering(request), origin, addressed)).await
+                Box::pin(self.e2b.serve(lingering(request), origin, addressed))
+                    .await
+                    .inspect(count_e2b)
             }
         }
     }
+}
+
+pub fn is_grpc(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
 }
 
 /// An answer of the gateway's own. It may hold a guest's text.

@@ -38,6 +38,12 @@ impl Mayfly for Gateway {
     type ReadAuditStream = BoxStream<'static, Result<AuditPage, Status>>;
     type ExportAuditStream = BoxStream<'static, Result<AuditExport, Status>>;
 
+    async fn choose_region(&self, request: Request<ChoiceRequest>) -> Answer<Choice> {
+        let (metadata, _, request) = request.into_parts();
+        let caller = self.writer(&metadata, Scope::Read).await?;
+        Ok(Response::new(Choice { region: self.choose_region(&caller, &metadata, request).await? }))
+    }
+
     async fn run(&self, request: Request<Streaming<RunFrame>>) -> Answer<Self::RunStream> {
         let caller = self.writer(request.metadata(), Scope::Run).await?;
         Ok(Response::new(run::start(self.clone(), caller, request.into_inner())))
@@ -328,6 +334,21 @@ impl Mayfly for Gateway {
         }))
     }
 
+    async fn list_regions(&self, request: Request<Empty>) -> Answer<RegionList> {
+        let caller = self.reader(request.metadata(), Scope::Read).await?;
+        Ok(Response::new(RegionList { regions: self.list_regions(&caller) }))
+    }
+
+    async fn create_region_token(&self, request: Request<RegionTokenRequest>) -> Answer<JoinToken> {
+        let caller = self.writer(request.metadata(), Scope::Admin).await?;
+        self.create_region_token(&caller, request).await
+    }
+
+    async fn remove_region(&self, request: Request<RegionRequest>) -> Answer<Empty> {
+        let caller = self.writer(request.metadata(), Scope::Admin).await?;
+        self.remove_region(&caller, request).await
+    }
+
     async fn add_package(&self, request: Request<Package>) -> Answer<Empty> {
         let caller = self.reader(request.metadata(), Scope::Admin).await?;
         self.add_package(&caller, request.into_inner()).await.map(done)
@@ -350,17 +371,17 @@ impl Mayfly for Gateway {
 
     async fn start_rollout(&self, request: Request<StartRolloutRequest>) -> Answer<Rollout> {
         let caller = self.reader(request.metadata(), Scope::Admin).await?;
-        self.start_rollout(&caller, request.into_inner()).await.map(Response::new)
+        self.start_rollout(&caller, request).await.map(Response::new)
     }
 
     async fn get_rollout(&self, request: Request<RolloutRequest>) -> Answer<Rollout> {
         self.reader(request.metadata(), Scope::Admin).await?;
-        self.rollout(&request.get_ref().id).map(Response::new)
+        self.get_rollout(request.metadata(), &request.get_ref().id).await.map(Response::new)
     }
 
     async fn steer_rollout(&self, request: Request<SteerRolloutRequest>) -> Answer<Rollout> {
         let caller = self.reader(request.metadata(), Scope::Admin).await?;
-        self.steer_rollout(&caller, request.into_inner()).await.map(Response::new)
+        self.steer_rollout(&caller, request).await.map(Response::new)
     }
 
     async fn backup(&self, request: Request<Empty>) -> Answer<Pieces> {

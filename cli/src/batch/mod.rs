@@ -13,18 +13,20 @@ mod progress;
 mod results;
 mod source;
 mod spool;
+mod trail;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use mayfly_client::{Client, Error};
+use mayfly_client::{Client, Error, Work};
 use mayfly_proto::public::{Batch, CreateBatchRequest};
 
 pub use self::id::decode as decode_id;
 use self::line::Defaults;
 use self::progress::{BatchRow, Progress};
 use self::spool::Spool;
+use self::trail::Trail;
 use crate::egress::check_has_effect;
 use crate::listing::Listing;
 use crate::options::{Admission, CommandOptions};
@@ -75,9 +77,9 @@ pub struct Submission {
 pub async fn run(action: Action) -> Result<ExitCode> {
     let client = connect::client()?;
     match action {
-        Action::Run(submission) => return attend(&client, submission).await,
+        Action::Run(submission) => return attend(submission).await,
         Action::Submit(submission) => {
-            let (batch, spool) = submission.open(&client, false).await?;
+            let Opened { client, batch, spool, .. } = submission.open(false).await?;
             let id = batch.id.clone();
             spool.upload(&client, batch).await.with_context(|| unfinished(&id))?;
             terminal::print_line(terminal::escape(&id))?;
@@ -107,9 +109,9 @@ pub async fn run(action: Action) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn attend(client: &Client, submission: Submission) -> Result<ExitCode> {
-    let (batch, spool) = submission.open(client, true).await?;
-    let id = batch.id.clone();
+async fn attend(submission: Submission) -> Result<ExitCode> {
+    let Opened { client, batch, spool, trail } = submission.open(true).await?;
+    let (client, id) = (&client, batch.id.clone());
     let mut signals = Signals::catch().context("can't catch signals")?;
     if batch.received == 0 {
         terminal::complain(format_args!("started the batch {id}, of {} tasks", batch.tasks));
@@ -129,6 +131,7 @@ async fn attend(client: &Client, submission: Submission) -> Result<ExitCode> {
         .close_batch(&id)
         .await
         .context("all the results are printed, but the batch is not closed")?;
+    trail.erase();
     judge(&batch).map(crate::success)
 }
 
@@ -146,28 +149,44 @@ fn judge(batch: &Batch) -> Result<()> {
     Ok(())
 }
 
+struct Opened {
+    client: Client,
+    batch: Batch,
+    spool: Spool,
+    trail: Trail,
+}
+
 impl Submission {
-    async fn open(self, client: &Client, attended: bool) -> Result<(Batch, Spool)> {
-        let Admission { idempotency_key, priority, spec } = self.admission;
+    async fn open(self, attended: bool) -> Result<Opened> {
+        let Admission { idempotency_key, queueing, spec } = self.admission;
         let defaults = Defaults::new(spec, self.command)?;
         let spool = Spool::check(&self.file, &defaults)?;
         let request = CreateBatchRequest {
             only_by_key: idempotency_key.is_some(),
             idempotency_key: idempotency_key.unwrap_or_default(),
-            priority: priority.priority,
+            priority: queueing.priority,
             attended,
             ..spool.request()
         };
         if request.shapes.iter().all(|shape| shape.egress.is_none()) {
             check_has_effect(&defaults.egress, "--allow, or the key `allow`")?;
         }
-        defaults.images.into_inner().provide(client, attended).await?;
-        let batch = client.create_batch(request).await.map_err(|error| match &error {
+        let (client, trail) = (queueing.client(connect::config()?)?, Trail::of(&request)?);
+        let last_region = trail.region();
+        let work = Work::of_batch(&request, &last_region);
+        let client = defaults.images.into_inner().provide_for(client, &work, attended).await?;
+        let batch = client.continue_batch(request, &last_region).await;
+        let batch = batch.map_err(|error| match &error {
             Error::Refused { shape: Some(shape), .. } if let Some(line) = spool.line_of(*shape) => {
                 anyhow!("line {line}: {error}")
             }
             _ => error.into(),
         })?;
+        if client.is_regional()
+            && let Err(error) = trail.leave(&batch.id)
+        {
+            terminal::complain(format_args!("{error:#}; to continue the batch, name its region"));
+        }
         if batch.received > 0 {
             let Batch { id, done, tasks, .. } = &batch;
             let replay = if attended { "; its results are printed from the first" } else { "" };
@@ -175,6 +194,6 @@ impl Submission {
                 "continuing the batch {id}, in which {done} of {tasks} tasks have ended{replay}"
             ));
         }
-        Ok((batch, spool))
+        Ok(Opened { client, batch, spool, trail })
     }
 }

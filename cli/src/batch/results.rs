@@ -7,6 +7,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use mayfly_client::Client;
 use mayfly_proto::public::{Batch, TaskResult};
 use mayfly_proto::types::{Outputs, Payload};
+use mayfly_proto::wish::region_named_by;
 use serde::Serialize;
 
 use super::id;
@@ -35,13 +36,14 @@ pub async fn print(
     after: u32,
     mut progress: Option<Progress>,
 ) -> Result<Batch> {
+    let (client, region) = (&client.near(id), region_named_by(id));
     let mut pages = client.batch_results(id, after, progress.is_some());
     let (mut batch, mut buffer) = (Batch::default(), Vec::new());
     while let Some(page) = pages.next().await? {
         let whole = stream::iter(page.results).map(|result| fetch_blobs(client, result));
         let mut whole = whole.buffered(AT_ONCE);
         while let Some(result) = whole.try_next().await? {
-            render(result, &mut buffer)?;
+            render(result, region, &mut buffer)?;
             if buffer.len() >= BUFFER_BYTES {
                 flush(&mut buffer, progress.as_ref()).await?;
             }
@@ -65,12 +67,16 @@ async fn fetch_blobs(client: &Client, mut result: TaskResult) -> Result<TaskResu
     Ok(result)
 }
 
-fn render(TaskResult { result, outputs, .. }: TaskResult, to: &mut Vec<u8>) -> Result<()> {
+fn render(
+    TaskResult { result, outputs, .. }: TaskResult,
+    region: &str,
+    to: &mut Vec<u8>,
+) -> Result<()> {
     let (result, outputs) = (result.unwrap_or_default(), outputs.unwrap_or_default());
     let data = |payload: Option<Payload>| payload.unwrap_or_default().data;
     let [stdout, stderr, archive] = [outputs.stdout, outputs.stderr, outputs.files].map(data);
     let mut report = Report::new(&result, &stdout, &stderr);
-    report.id = id::decode(&result.id);
+    (report.id, report.region) = (id::decode(&result.id), region);
     let incomplete = result.exit.as_ref().map_or(&[][..], |exit| &exit.missing_outputs);
     let files =
         (!outputs.paths.is_empty()).then(|| Gathered::new(&archive, &outputs.paths, incomplete));

@@ -135,6 +135,7 @@ impl Spool {
 
     /// A blob goes just ahead of its first task, since one that no task names soon expires.
     pub async fn upload(mut self, client: &Client, mut batch: Batch) -> Result<()> {
+        let client = &client.near(&batch.id);
         self.file.rewind()?;
         let (mut file, mut next) = (BufReader::with_capacity(1 << 16, self.file.get_ref()), 0);
         while !batch.cancelled && batch.received < self.tasks {

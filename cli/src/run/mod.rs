@@ -13,17 +13,18 @@ pub mod signals;
 pub mod tty;
 
 use std::process::ExitCode;
+use std::slice;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use mayfly_client::{Client, Config, Run};
+use mayfly_client::{Client, Config, Run, Work};
 use mayfly_proto::id::SandboxId;
 use mayfly_proto::types::{Builtin, Command, Spec};
 use tokio::time::timeout;
 
 use crate::dev::Embedded;
 use crate::files::{Download, Transfer, Upload};
-use crate::options::{Priority, RunOptions, SpecOptions};
+use crate::options::{Queueing, RunOptions, SpecOptions};
 use crate::terminal;
 use feed::Feeds;
 use relay::Relay;
@@ -38,21 +39,20 @@ const RESULT_PATIENCE: Duration = Duration::from_secs(5);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    priority: Priority,
+    queueing: Queueing,
     #[command(flatten)]
     spec: SpecOptions,
     #[command(flatten)]
     command: RunOptions,
 }
 
-pub async fn run(
-    Args { priority: Priority { priority }, spec, command }: Args,
-) -> Result<ExitCode> {
+pub async fn run(Args { queueing, spec, command }: Args) -> Result<ExitCode> {
     let (spec, images) = spec.spec()?;
     let mut job = Job::prepare(command)?;
     let execute = async |job: Job, config| {
-        let client = Client::new(&config)?.with_priority(priority);
-        images.provide(&client, true).await?;
+        let (shapes, has_lasting_key) = (slice::from_ref(&spec), job.key.is_some());
+        let work = Work { shapes, has_lasting_key, ..Work::default() };
+        let client = images.provide_for(queueing.client(config)?, &work, true).await?;
         job.execute(&client, Place::FreshVm(spec)).await
     };
     if let Some(config) = Config::from_env()? {

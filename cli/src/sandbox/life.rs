@@ -1,12 +1,13 @@
 //! Making, listing, changing and ending sandboxes.
 
 use std::process::ExitCode;
+use std::slice;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
-use mayfly_client::{Client, millis};
+use mayfly_client::{Client, Work, millis};
 use mayfly_proto::id::SandboxId;
 use mayfly_proto::public::update_sandbox_request::Ports;
 use mayfly_proto::public::{
@@ -18,7 +19,7 @@ use super::rows::SandboxRow;
 use crate::egress::EgressOptions;
 use crate::listing::Listing;
 use crate::options::{Admission, variable};
-use crate::{terminal, units};
+use crate::{connect, terminal, units};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum OnTimeout {
@@ -60,15 +61,17 @@ pub struct Create {
 }
 
 impl Create {
-    pub async fn run(self, client: &Client) -> Result<()> {
-        let Admission { idempotency_key, priority, spec } = self.admission;
+    pub async fn run(self) -> Result<()> {
+        let Admission { idempotency_key, queueing, spec } = self.admission;
         let (spec, images) = spec.spec()?;
-        images.provide(client, false).await?;
+        let (shapes, has_lasting_key) = (slice::from_ref(&spec), idempotency_key.is_some());
+        let work = Work { shapes, has_lasting_key, ..Work::default() };
+        let client = images.provide_for(queueing.client(connect::config()?)?, &work, false).await?;
         let request = CreateSandboxRequest {
             idempotency_key: idempotency_key.unwrap_or_default(),
             spec: Some(spec),
             lifetime_ms: millis(self.lifetime),
-            priority: priority.priority,
+            priority: queueing.priority,
             tags: self.tags.into_iter().collect(),
             pause_at_end: self.on_timeout == OnTimeout::Pause,
             public_ports: self.public,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use mayfly_proto::public::settings::Exposure;
 use mayfly_proto::public::{Sandbox, SandboxState};
 use mayfly_proto::types::{Egress, Evidence, Spec};
+use mayfly_proto::wish::region_named_by;
 use serde::Serialize;
 
 use crate::listing::{Row, brief};
@@ -34,6 +35,7 @@ pub struct SandboxRow {
     state: &'static str,
     #[serde(flatten)]
     spec: SpecRow,
+    region: String,
     worker: String,
     isolation: Option<&'static str>,
     created: String,
@@ -77,6 +79,7 @@ impl From<Sandbox> for SandboxRow {
             },
             isolation: sandbox.isolation().name(),
             created: units::show_time(sandbox.created_unix_ms),
+            region: region_named_by(&sandbox.id).into(),
             id: sandbox.id,
             agent: spec.agent.clone(),
             spec: spec.into(),
@@ -102,8 +105,8 @@ impl From<Sandbox> for SandboxRow {
 
 impl Row for SandboxRow {
     const HEADINGS: &[&str] = &[
-        "ID", "KIND", "STATE", "TEMPLATE", "CPUS", "MEMORY", "PROFILE", "WORKER", "CREATED",
-        "EGRESS", "TAGS",
+        "ID", "KIND", "STATE", "TEMPLATE", "CPUS", "MEMORY", "PROFILE", "REGION", "WORKER",
+        "CREATED", "EGRESS", "TAGS",
     ];
 
     fn cells(&self) -> Vec<String> {
@@ -115,6 +118,7 @@ impl Row for SandboxRow {
             self.spec.cpus.to_string(),
             units::show_mebibytes(self.spec.memory_mib),
             self.spec.profile.into(),
+            self.region.clone(),
             self.worker.clone(),
             self.created.clone(),
             brief(&self.allow),

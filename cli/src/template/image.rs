@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, stream};
 use mayfly_builder::{Location, Options};
-use mayfly_client::Client;
+use mayfly_client::{Client, Work};
 use mayfly_proto::id::TemplateName;
 use mayfly_proto::limits::TIMEOUT_MS;
 use mayfly_proto::types::Spec;
@@ -79,9 +79,21 @@ impl Images {
         Ok(())
     }
 
+    /// As [`Self::provide`], in the region where `work` is to run. Returns the client for that work.
+    pub async fn provide_for(
+        self,
+        client: Client,
+        work: &Work<'_>,
+        caller_catches_signals: bool,
+    ) -> Result<Client> {
+        let must_settle = !self.needed.is_empty() && client.has_alternatives();
+        let client = if must_settle { client.place(work).await? } else { client };
+        self.provide(&client, caller_catches_signals).await.map(|()| client)
+    }
+
     /// Builds those that the tenant lacks. Unless the caller goes on to catch signals, the next
     /// one ends the process, as it would have.
-    pub async fn provide(self, client: &Client, caller_catches_signals: bool) -> Result<()> {
+    async fn provide(self, client: &Client, caller_catches_signals: bool) -> Result<()> {
         let mut lookups = stream::iter(self.needed)
             .map(async |one| (client.get_template(&one.0).await, one))
             .buffered(LOOKUPS_AT_ONCE);
@@ -132,7 +144,7 @@ async fn build(
     };
     watch(client, options, stop, async |builder| {
         let template = builder.build(&location.open(files::scratch).await?.into()).await?;
-        builder.publish(&name, template, &location.to_string()).await
+        builder.publish_for_use(&name, template, &location.to_string()).await
     })
     .await
 }

@@ -24,6 +24,7 @@ use tower::ServiceExt;
 
 pub use self::auth::e2b_key;
 use self::error::Error;
+pub use self::sandboxes::{Basis, Outline, snapshot_id};
 pub use self::templates::Shape;
 use crate::Gateway;
 use crate::listener::plain;

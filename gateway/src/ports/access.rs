@@ -39,13 +39,23 @@ impl Pass {
         let by_token = |token: &String| {
             let key = Token::check(&state.records.secret, id, port, token, unix_ms())?;
             let tenant = state.live_key(key, unix_ms()).ok()?.tenant.clone();
-            Some(Caller { key: key.into(), tenant, scope: Scope::Run })
+            Some(Caller {
+                key: key.into(),
+                tenant,
+                scope: Scope::Run,
+                traceparent: Default::default(),
+            })
         };
         // An API key is not taken from a URL or a cookie, where it would be kept and passed on.
         let by_key = |key: &String| identify(state, &id::digest(key), Scope::Run).ok();
         let traffic = shown.traffic.as_ref().filter(|_| is_traffic(port, target));
         let caller = public_owner(state, id, port)
-            .map(|tenant| Caller { key: String::new(), tenant, scope: Scope::Run })
+            .map(|tenant| Caller {
+                key: String::new(),
+                tenant,
+                scope: Scope::Run,
+                traceparent: Default::default(),
+            })
             .or_else(|| shown.all().find_map(by_token))
             .or_else(|| shown.header.as_ref().and_then(by_key))
             .or_else(|| Access.holder(state, id, shown.access.as_ref()?).ok())

@@ -8,12 +8,10 @@ mod access;
 mod additions;
 mod address;
 mod credentials;
-mod hops;
+pub mod hops;
 mod refusal;
 mod tunnel;
 mod upstream;
-
-use std::net::IpAddr;
 
 use hyper::body::Body as _;
 use hyper::header::{ALT_SVC, HeaderValue, LOCATION, SET_COOKIE, TRANSFER_ENCODING, VARY};
@@ -27,6 +25,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 use crate::listener::plain;
+use crate::regions::route::Arrival;
 use crate::{Gateway, e2b};
 use access::Pass;
 pub use access::Token;
@@ -37,22 +36,21 @@ use upstream::Upstream;
 pub struct Ports {
     gateway: Gateway,
     upstream: Upstream,
-    scheme: &'static str,
 }
 
 impl Ports {
-    pub fn new(gateway: Gateway, scheme: &'static str) -> Self {
-        Self { upstream: Upstream::new(gateway.clone()), gateway, scheme }
+    pub fn new(gateway: Gateway) -> Self {
+        Self { upstream: Upstream::new(gateway.clone()), gateway }
     }
 
     pub async fn serve(
         &self,
         address: Address,
         request: Request<Body>,
-        peer: IpAddr,
+        arrival: &Arrival,
     ) -> Response<Body> {
         let is_from_e2b = credentials::are_e2b(request.headers());
-        let mut response = self.answer(&address, request, peer).await.unwrap_or_else(|status| {
+        let mut response = self.answer(&address, request, arrival).await.unwrap_or_else(|status| {
             refusal::explain(&self.gateway.scheduler.state(), &address, is_from_e2b, &status)
         });
         if is_from_e2b {
@@ -67,9 +65,9 @@ impl Ports {
         &self,
         address: &Address,
         mut request: Request<Body>,
-        peer: IpAddr,
+        &Arrival { peer, scheme, .. }: &Arrival,
     ) -> Result<Response<Body>, Status> {
-        let (&Address { ref id, port, ref host }, scheme) = (address, self.scheme);
+        let &Address { ref id, port, ref host } = address;
         let target = request.uri().path_and_query().filter(|_| request.method() != Method::CONNECT);
         let mut target =
             target.ok_or(Status::invalid_argument("the request has no path"))?.to_string();
@@ -143,7 +141,7 @@ impl Ports {
     }
 }
 
-async fn join(caller: OnUpgrade, guest: OnUpgrade) {
+pub async fn join(caller: OnUpgrade, guest: OnUpgrade) {
     if let Ok((caller, guest)) = tokio::try_join!(caller, guest) {
         let (mut caller, mut guest) = (TokioIo::new(caller), TokioIo::new(guest));
         drop(copy_bidirectional_with_sizes(&mut caller, &mut guest, MAX_CHUNK, MAX_CHUNK).await);

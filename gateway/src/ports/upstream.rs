@@ -88,7 +88,12 @@ fn pool_of(Pass { caller, id, port }: &Pass) -> String {
 
 fn pass_of(pool: &str) -> Option<Pass> {
     let [id, port, key, tenant] = Vec::from_iter(pool.split('.')).try_into().ok()?;
-    let caller = Caller { key: key.into(), tenant: tenant.into(), scope: Scope::Run };
+    let caller = Caller {
+        key: key.into(),
+        tenant: tenant.into(),
+        scope: Scope::Run,
+        traceparent: Default::default(),
+    };
     Some(Pass { caller, id: id.into(), port: port.parse().ok()? })
 }
 

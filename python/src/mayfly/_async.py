@@ -6,6 +6,7 @@ from typing import Self, Unpack
 
 from ._config import Config
 from ._fleet import PATIENCE, Fleet
+from ._regions import Regions, wish_of
 from ._result import Result
 from ._session import Session
 from ._spool import Spool
@@ -22,8 +23,10 @@ class AsyncClient:
         *,
         ca: str | os.PathLike[str] | None = None,
         patience: float = PATIENCE,
+        region: str | Sequence[str] | None = None,
+        spill: bool = False,
     ) -> None:
-        self._session = Session(Fleet(Config(url, api_key, ca), patience))
+        self._session = Session(Regions(Fleet(Config(url, api_key, ca), patience), wish_of(region, spill)))
 
     async def run(
         self,

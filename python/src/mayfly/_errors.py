@@ -6,7 +6,7 @@ class Error(Exception):
 
 
 class ConfigError(Error):
-    """The URL, key or certificate authority can't be used."""
+    """The URL, key, certificate authority or region can't be used."""
 
 
 class Unavailable(Error):

@@ -1,10 +1,12 @@
 """Calls to a fleet, and the one policy for trying again: which failures, on which replica, for how long."""
 
 import asyncio
+import copy
 import io
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
 
 import grpc
 from blake3 import blake3
@@ -27,6 +29,12 @@ LONGEST_PAUSE = 0.2
 PATIENCE = 30.0
 # Where nothing has ever listened, the URL is more likely wrong than the fleet restarting.
 PATIENCE_BEFORE_CONTACT = 1.0
+# For a region that can't be reached, while this client has nothing under way that it could lose.
+PATIENCE_BEFORE_SERVICE = 3.0
+# On a request for new work: serve this only if there is no region to choose. On the refusal: there is.
+UNPLACED = "mayfly-unplaced"
+# On a refusal: the call was not sent on, since its region can't be reached.
+UNSENT = "mayfly-unsent"
 # A stream that is cut short shows as any of the last three.
 TRANSIENT = {
     grpc.StatusCode.UNAVAILABLE,
@@ -36,14 +44,32 @@ TRANSIENT = {
 }
 
 
+class Unplaced(Error):
+    """The fleet has several regions, and has admitted nothing."""
+
+
+@dataclass
+class _Contact:
+    # They belong to an event loop, so the first call opens them.
+    channels: list[grpc.aio.Channel] = field(default_factory=list)
+    last_good: int = 0
+    is_made: bool = False
+    # A call has been answered, or may have been delivered.
+    has_served: bool = False
+
+
 class Fleet:
     def __init__(self, config: Config, patience: float) -> None:
         self._config = config
         self._patience = patience
-        # They belong to an event loop, so the first call opens them.
-        self._channels: list[grpc.aio.Channel] = []
-        self._last_good = 0
-        self._contacted = False
+        self._metadata: tuple[tuple[str, str], ...] = config.metadata
+        self._contact = _Contact()
+
+    def marked(self, header: str, value: str) -> Self:
+        """The same connections, with this header on every call."""
+        other = copy.copy(self)
+        other._metadata = (*self._config.metadata, (header, value))
+        return other
 
     async def call(self, method: str, request: Message, reply: type[Reply], waits: bool = False) -> Reply:
         """The call must be safe to repeat. One that `waits` may see many outages before its answer."""
@@ -51,7 +77,7 @@ class Fleet:
 
         async def attempt(channel: grpc.aio.Channel) -> Reply:
             call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(SERVICE + method)
-            return reply.FromString(await call(data, metadata=self._config.metadata))
+            return reply.FromString(await call(data, metadata=self._metadata))
 
         return await self._retry(attempt, waits)
 
@@ -61,7 +87,7 @@ class Fleet:
                 call = channel.stream_unary(
                     SERVICE + "PutBlob", BlobPiece.SerializeToString, Empty.FromString
                 )
-                await call(blobs.pieces(digest), metadata=self._config.metadata)
+                await call(blobs.pieces(digest), metadata=self._metadata)
 
             await self._retry(attempt)
 
@@ -112,51 +138,56 @@ class Fleet:
                 stream.cancel()
 
     async def close(self) -> None:
-        for channel in self._channels:
+        for channel in self._contact.channels:
             await channel.close(None)
 
     def _stream(
         self, channel: grpc.aio.Channel, method: str, request: Message, reply: type[Reply]
     ) -> "grpc.aio.UnaryStreamCall[Message, Reply]":
         call = channel.unary_stream(SERVICE + method, type(request).SerializeToString, reply.FromString)
-        return call(request, metadata=self._config.metadata)
+        return call(request, metadata=self._metadata)
 
     async def _retry(self, attempt: Callable[[grpc.aio.Channel], Awaitable[T]], waits: bool = False) -> T:
-        self._channels = self._channels or self._config.open_channels()
-        current, failures, failing_since, pause = self._last_good, 0, 0.0, FIRST_PAUSE
+        contact = self._contact
+        channels = contact.channels = contact.channels or self._config.open_channels()
+        current, failures, failing_since, pause = contact.last_good, 0, 0.0, FIRST_PAUSE
         while True:
-            channel, began = self._channels[current], time.monotonic()
+            channel, began = channels[current], time.monotonic()
             try:
                 reply = await attempt(channel)
             except grpc.aio.AioRpcError as error:
+                if error.trailing_metadata().get(UNPLACED):
+                    contact.last_good = current
+                    raise Unplaced from None
                 if error.code() not in TRANSIENT:
                     raise _refusal(error) from None
-                cause = error.details()
+                cause, is_unsent = error.details(), bool(error.trailing_metadata().get(UNSENT))
             except ConnectionError as error:
-                cause = str(error)
+                cause, is_unsent = str(error), False
             else:
-                self._last_good, self._contacted = current, True
+                contact.last_good, contact.is_made, contact.has_served = current, True, True
                 return reply
 
             now = time.monotonic()
-            self._contacted |= channel.get_state() == grpc.ChannelConnectivity.READY
+            contact.is_made |= channel.get_state() == grpc.ChannelConnectivity.READY
+            contact.has_served |= contact.is_made and not is_unsent
             # A wait that outlived the pings had a live replica, so this is a new outage.
             if not failures or (waits and now - began > 2 * FROZEN_SECONDS):
                 failures, failing_since, pause = 0, now, FIRST_PAUSE
             failures += 1
-            patience = self._patience if self._contacted else PATIENCE_BEFORE_CONTACT
-            if now - failing_since >= patience and failures >= len(self._channels):
-                raise self._unavailable(cause)
-            current = (current + 1) % len(self._channels)
+            patience = self._patience if contact.is_made else PATIENCE_BEFORE_CONTACT
+            if is_unsent and not contact.has_served:
+                patience = min(patience, PATIENCE_BEFORE_SERVICE)
+            if now - failing_since >= patience and failures >= len(channels):
+                raise self._unavailable(cause, patience)
+            current = (current + 1) % len(channels)
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    def _unavailable(self, cause: str | None) -> Unavailable:
+    def _unavailable(self, cause: str | None, patience: float) -> Unavailable:
         urls = ", ".join(self._config.urls)
-        if self._contacted:
-            return Unavailable(
-                f"the fleet at {urls} is still unavailable after {self._patience:g} s: {cause}"
-            )
+        if self._contact.is_made:
+            return Unavailable(f"the fleet at {urls} is still unavailable after {patience:g} s: {cause}")
         return Unavailable(
             f"can't connect to {urls}: {cause}; check MAYFLY_URL, and that the fleet is running"
         )

@@ -26,6 +26,7 @@ from ._proto.public_pb2 import (
     TaskResult,
 )
 from ._proto.types_pb2 import CommandRef, Empty
+from ._regions import Placing, Regions, region_of
 from ._result import Result, result_of
 from ._spool import Spool
 
@@ -36,28 +37,29 @@ CANCEL_SECONDS = 10
 log = logging.getLogger("mayfly")
 
 
-async def run_task(fleet: Fleet, spool: Spool, priority: int, key: str | None) -> Result:
+async def run_task(regions: Regions, spool: Spool, priority: int, key: str | None) -> Result:
     [part] = spool.parts
     [task] = spool.request("", part).tasks
     new = NewTask(
         idempotency_key=key or _fresh_key(), spec=spool.shapes[0], command=task.command, priority=priority
     )
     request = SubmitTaskRequest(task=new, inputs=task.inputs)
+    placing = Placing(regions, spool, new.idempotency_key, is_lasting=bool(key))
 
     async def submit() -> str:
-        return (await fleet.call("SubmitTask", request, SandboxRequest)).id
+        return (await placing.attempt(lambda fleet: fleet.call("SubmitTask", request, SandboxRequest))).id
 
     async def cancel(id: str) -> None:
-        await fleet.call("Cancel", CommandRef(sandbox_id=id, command_id="main"), Empty)
+        await regions.fleet.call("Cancel", CommandRef(sandbox_id=id, command_id="main"), Empty)
 
-    await fleet.put_blobs(spool.blobs, part.blobs)
+    await placing.attempt(lambda fleet: fleet.put_blobs(spool.blobs, part.blobs))
     async with _submitted(submit, cancel) as id:
-        ended = await fleet.call("AwaitTask", SandboxRequest(id=id), TaskResult, waits=True)
-    return await _fetch(fleet, ended)
+        ended = await regions.fleet.call("AwaitTask", SandboxRequest(id=id), TaskResult, waits=True)
+    return await _fetch(regions.near(id), region_of(id), ended)
 
 
 async def run_batch(
-    fleet: Fleet, spool: Spool, priority: int, key: str | None, progress: bool | None, deliver: Deliver
+    regions: Regions, spool: Spool, priority: int, key: str | None, progress: bool | None, deliver: Deliver
 ) -> None:
     request = CreateBatchRequest(
         idempotency_key=key or _fresh_key(),
@@ -67,19 +69,21 @@ async def run_batch(
         priority=priority,
         content=spool.digest(),
     )
+    placing = Placing(regions, spool, request.idempotency_key, is_lasting=bool(key))
 
     async def submit() -> str:
         try:
-            return (await fleet.call("CreateBatch", request, Batch)).id
+            return (await placing.attempt(lambda fleet: fleet.call("CreateBatch", request, Batch))).id
         except Refused as refusal:
             if refusal.shape is not None:
                 refusal.args = (f"task {spool.first_of_shape[refusal.shape]!r}: {refusal}",)
             raise
 
     async def cancel(id: str) -> None:
-        await fleet.call("CancelBatch", BatchRequest(id=id), Batch)
+        await regions.fleet.call("CancelBatch", BatchRequest(id=id), Batch)
 
     async with _submitted(submit, cancel) as id:
+        fleet = regions.near(id)
         await together([_upload(fleet, spool, id), _follow(fleet, id, spool.count, progress, deliver)])
 
 
@@ -149,12 +153,12 @@ async def _follow(fleet: Fleet, id: str, total: int, progress: bool | None, deli
                 batch = page.batch
                 bar.set_postfix(dict(sorted(batch.outcomes.items())), refresh=False)
                 bar.update(len(page.results))
-                await _deliver_page(fleet, page.results, deliver)
+                await _deliver_page(fleet, region_of(id), page.results, deliver)
     if batch.cancelled:
         raise Cancelled(f"the batch {id} was cancelled")
 
 
-async def _deliver_page(fleet: Fleet, tasks: Sequence[TaskResult], deliver: Deliver) -> None:
+async def _deliver_page(fleet: Fleet, region: str, tasks: Sequence[TaskResult], deliver: Deliver) -> None:
     ready, large = [], []
     for task in tasks:
         outputs = task.outputs
@@ -162,14 +166,15 @@ async def _deliver_page(fleet: Fleet, tasks: Sequence[TaskResult], deliver: Deli
         if stdout.blob or stderr.blob or files.blob:
             large.append(task)
         else:
-            ready.append(result_of(task, stdout.data, stderr.data, files.data))
+            ready.append(result_of(task, region, stdout.data, stderr.data, files.data))
     if ready:
         await deliver(ready)
     for start in range(0, len(large), BLOBS_AT_ONCE):
-        await deliver(await together(_fetch(fleet, task) for task in large[start : start + BLOBS_AT_ONCE]))
+        some = large[start : start + BLOBS_AT_ONCE]
+        await deliver(await together(_fetch(fleet, region, task) for task in some))
 
 
-async def _fetch(fleet: Fleet, task: TaskResult) -> Result:
+async def _fetch(fleet: Fleet, region: str, task: TaskResult) -> Result:
     payloads = task.outputs.stdout, task.outputs.stderr, task.outputs.files
     outputs = [await fleet.get_blob(one.blob) if one.blob else one.data for one in payloads]
-    return await asyncio.to_thread(result_of, task, *outputs)
+    return await asyncio.to_thread(result_of, task, region, *outputs)

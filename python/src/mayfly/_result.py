@@ -59,6 +59,7 @@ class Result:
     denied: list[Denial]
     alerts: list[Alert]
     attempts: int
+    region: str
     worker: str
     isolation: Isolation | None
     kernel: str
@@ -81,7 +82,7 @@ class Result:
         return self.stderr_bytes.decode(errors="replace")
 
 
-def result_of(task: TaskResult, stdout: bytes, stderr: bytes, archive: bytes) -> Result:
+def result_of(task: TaskResult, region: str, stdout: bytes, stderr: bytes, archive: bytes) -> Result:
     run, paths = task.result, task.outputs.paths
     end = run.exit
     files, missing = gather(archive, paths, set(end.missing_outputs)) if paths else ({}, [])
@@ -100,6 +101,7 @@ def result_of(task: TaskResult, stdout: bytes, stderr: bytes, archive: bytes) ->
         denied=[Denial(denial.target, denial.reason) for denial in end.denied],
         alerts=[Alert(_TRIPWIRES.get(alert.tripwire, "unknown"), alert.detail) for alert in end.alerts],
         attempts=run.attempts,
+        region=region,
         worker=run.worker,
         isolation=_ISOLATIONS.get(run.isolation),
         kernel=run.kernel,

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ._errors import Cancelled, Error
-from ._fleet import Fleet
 from ._jobs import run_batch, run_task
+from ._regions import Regions
 from ._result import Result
 from ._spool import Spool
 
@@ -16,13 +16,13 @@ T = TypeVar("T")
 
 
 class Session:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, regions: Regions) -> None:
+        self._regions = regions
         self._jobs: set[asyncio.Task[Any]] = set()
         self._closed = False
 
     async def run(self, spool: Spool, priority: int, key: str | None) -> Result:
-        job = self._start(run_task(self._fleet, spool, priority, key))
+        job = self._start(run_task(self._regions, spool, priority, key))
         try:
             await asyncio.wait([job])
             return _outcome(job)
@@ -40,7 +40,7 @@ class Session:
             queue.put_nowait(results)
             await queue.join()
 
-        job = self._start(run_batch(self._fleet, spool, priority, key, progress, deliver))
+        job = self._start(run_batch(self._regions, spool, priority, key, progress, deliver))
         job.add_done_callback(lambda _: queue.put_nowait(None))
         try:
             while results := await queue.get():
@@ -53,7 +53,7 @@ class Session:
     async def close(self) -> None:
         self._closed = True
         await asyncio.gather(*map(_stop, self._jobs))
-        await self._fleet.close()
+        await self._regions.fleet.close()
 
     def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         if self._closed:

@@ -8,6 +8,7 @@ from typing import Self, Unpack
 from . import _background
 from ._config import Config
 from ._fleet import PATIENCE, Fleet
+from ._regions import Regions, wish_of
 from ._result import Result
 from ._session import Session
 from ._spool import Spool
@@ -17,8 +18,9 @@ from ._task import Options, Task, given
 class Client:
     """A handle on one fleet, which threads may share.
 
-    What is left out comes from MAYFLY_URL, MAYFLY_API_KEY and MAYFLY_CA. `url` may list several replicas,
-    with commas between. `patience` is how many seconds of an outage a call waits out.
+    What is left out comes from MAYFLY_URL, MAYFLY_API_KEY, MAYFLY_CA and MAYFLY_REGION. `url` may list
+    several replicas, with commas between. `patience` is how many seconds of an outage a call waits out.
+    Work runs in `region`, or in the first of several that has room. `spill` allows any other after those.
     """
 
     def __init__(
@@ -28,8 +30,10 @@ class Client:
         *,
         ca: str | os.PathLike[str] | None = None,
         patience: float = PATIENCE,
+        region: str | Sequence[str] | None = None,
+        spill: bool = False,
     ) -> None:
-        self._session = Session(Fleet(Config(url, api_key, ca), patience))
+        self._session = Session(Regions(Fleet(Config(url, api_key, ca), patience), wish_of(region, spill)))
         self._loop = _background.loop()
         # One that is collected has no work under way, so nothing waits for its connections to close.
         weakref.finalize(self, self._loop.clean_up, self._session.close, 0).atexit = False

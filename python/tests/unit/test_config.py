@@ -1,13 +1,15 @@
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
-from mayfly import Client, ConfigError, Unavailable
+from mayfly import Client, ConfigError, Refused, Unavailable
 
 
 @pytest.fixture(autouse=True)
 def no_fleet(monkeypatch):
-    for name in ("MAYFLY_URL", "MAYFLY_API_KEY", "MAYFLY_CA"):
+    for name in ("MAYFLY_URL", "MAYFLY_API_KEY", "MAYFLY_CA", "MAYFLY_REGION"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -37,6 +39,30 @@ def test_a_missing_setting_is_named(monkeypatch, tmp_path):
     (tmp_path / "ca.pem").touch()
     with pytest.raises(ConfigError, match="holds no certificate"):
         Client()
+
+
+@pytest.mark.parametrize("region", ["", "EU", "eu,", "*,eu", ["eu", "us\nx"]])
+def test_a_region_is_a_plain_name(region):
+    with pytest.raises(ConfigError, match="is not a region's name"):
+        Client("http://127.0.0.1:1", "key", region=region)
+
+
+def test_a_release_with_no_regions_is_never_sent_work_that_names_one():
+    methods = []
+
+    class Old(grpc.GenericRpcHandler):
+        def service(self, call):
+            methods.append(call.method.rpartition("/")[2])
+
+    server = grpc.server(ThreadPoolExecutor(1), [Old()])
+    url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    with Client(url, "key", region="eu") as client, pytest.raises(ConfigError, match="has no regions"):
+        client.run(["true"])
+    with Client(url, "key", spill=True) as client, pytest.raises(Refused):
+        client.run(["true"])
+    server.stop(None)
+    assert methods == ["ChooseRegion", "SubmitTask"]
 
 
 def test_a_dead_address_is_reported_and_no_proxy_hears_of_it(monkeypatch):

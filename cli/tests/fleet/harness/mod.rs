@@ -13,8 +13,11 @@ mod lab;
 pub mod metal;
 mod node;
 mod probe;
+mod regions;
+mod relay;
 mod terminal;
 mod user;
+mod wan;
 mod web;
 
 use std::process::Command;
@@ -34,6 +37,8 @@ pub use internet::{IPV6_HOST, Internet, METADATA, ROUTER, Site, WORKER, as_root,
 pub use kernels::debian_kernels;
 pub use lab::Lab;
 pub use node::Node;
+pub use regions::Regions;
+pub use relay::Relay;
 pub use terminal::Terminal;
 pub use user::{Sandbox, User};
 pub use web::{Wire, curl};

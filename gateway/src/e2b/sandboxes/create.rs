@@ -21,6 +21,7 @@ use super::{
 };
 use crate::e2b::error::{Error, Json};
 use crate::e2b::templates;
+use crate::regions::route::require_wished;
 
 const INTERPRETER: &str = "code-interpreter-v1";
 
@@ -104,6 +105,8 @@ pub async fn create(
         ("pausedRetentionSeconds", new.paused_retention_seconds.is_some()),
         ("volumeMounts", new.volume_mounts.is_some_and(|mounts| !mounts.is_empty())),
     ])?;
+    let tags = new.metadata.unwrap_or_default();
+    require_wished(&gateway.scheduler.state(), &tags)?;
     let (inward, outward) = new.network.unwrap_or_default().split(new.allow_internet_access)?;
     let settings = Settings {
         env: new.env_vars.unwrap_or_default(),
@@ -141,7 +144,7 @@ pub async fn create(
         idempotency_key,
         spec: Some(spec),
         lifetime_ms: lifetime_ms(new.timeout.unwrap_or(DEFAULT_SECONDS)),
-        tags: new.metadata.unwrap_or_default(),
+        tags,
         pause_at_end: new.auto_pause.unwrap_or_default(),
         snapshot,
         settings: Some(settings),

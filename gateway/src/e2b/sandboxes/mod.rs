@@ -7,6 +7,7 @@ mod life;
 mod listing;
 mod metrics;
 mod network;
+mod outline;
 mod room;
 mod snapshots;
 mod views;
@@ -19,7 +20,8 @@ use axum::routing::{get, post, put};
 use mayfly_proto::public::Scope;
 use mayfly_scheduler::format::Single;
 
-pub use self::snapshots::delete_snapshot;
+pub use self::outline::{Basis, Outline};
+pub use self::snapshots::{delete_snapshot, snapshot_id};
 use super::Origin;
 use super::error::Error;
 use crate::Gateway;

@@ -16,6 +16,7 @@ use crate::e2b::error::{Error, Json};
 use crate::e2b::templates;
 
 const DEFAULT_TAG: &str = "default";
+const ID_DIGITS: usize = 23;
 
 /// A name and its tag, if it has one. It may start with the tenant's name and a slash.
 fn split(caller: &Caller, text: &str) -> (String, Option<String>) {
@@ -29,11 +30,18 @@ fn full_name(caller: &Caller, text: &str) -> String {
     format!("{name}:{}", tag.as_deref().unwrap_or(DEFAULT_TAG))
 }
 
+/// The id in `ID:default`, going by its form alone, since it may be another region's.
+pub fn snapshot_id(text: &str) -> Option<&str> {
+    let id = text.strip_suffix(DEFAULT_TAG)?.strip_suffix(':')?;
+    let digits = id.strip_prefix(['v', 'n'])?.split('-').next()?;
+    (digits.len() == ID_DIGITS).then_some(id)
+}
+
 /// With its id.
 pub fn find<'a>(state: &'a State, caller: &Caller, text: &str) -> Option<(String, &'a Snapshot)> {
     let (tenant, name) = (&caller.tenant, full_name(caller, text));
     let by_id = name.strip_suffix(DEFAULT_TAG).and_then(|id| id.strip_suffix(':')).map(Into::into);
-    let mut ids = by_id.into_iter().chain([id_of_snapshot(&name)]);
+    let mut ids = by_id.into_iter().chain([id_of_snapshot(state, &name)]);
     ids.find_map(|id: String| state.snapshot(tenant, &id).ok().map(|snapshot| (id, snapshot)))
 }
 
@@ -45,10 +53,11 @@ pub struct Info {
 }
 
 impl Info {
-    fn new(id: &str, name: &str) -> Self {
+    /// A name means something only in its own region, so with several the id stands for it.
+    fn new(id: &str, name: &str, has_regions: bool) -> Self {
         // A name from the gRPC API need not be one that E2B's would find again.
         let is_ours = name.contains(':') && !name.contains(|c: char| c.is_ascii_uppercase());
-        let id = if is_ours { name.into() } else { format!("{id}:{DEFAULT_TAG}") };
+        let id = if is_ours && !has_regions { name.into() } else { format!("{id}:{DEFAULT_TAG}") };
         Self { id, names: Vec::from_iter(is_ours.then(|| name.into())) }
     }
 }
@@ -77,7 +86,8 @@ pub async fn take(
     let idempotency_key = idempotency_key(&headers).unwrap_or_default();
     let request = SnapshotRequest { id, idempotency_key, name, boots_afresh };
     let snapshot = gateway.snapshot_sandbox(&caller, request).await?;
-    Ok((StatusCode::CREATED, Json(Info::new(&snapshot.id, &snapshot.name))))
+    let has_regions = gateway.scheduler.state().has_regions();
+    Ok((StatusCode::CREATED, Json(Info::new(&snapshot.id, &snapshot.name, has_regions))))
 }
 
 pub async fn list(Call { gateway, caller, .. }: Call, uri: Uri) -> Result<Page<Info>, Error> {
@@ -98,7 +108,7 @@ pub async fn list(Call { gateway, caller, .. }: Call, uri: Uri) -> Result<Page<I
     let state = gateway.scheduler.state();
     let found = state.records.tenants[&caller.tenant].snapshots.iter().filter(is_wanted);
     let placed = found.map(|(id, snapshot)| ((snapshot.created_unix_ms, id.as_str()), snapshot));
-    Ok(paging.answer(placed, |id, snapshot| Info::new(id, snapshot.name())))
+    Ok(paging.answer(placed, |id, snapshot| Info::new(id, snapshot.name(), state.has_regions())))
 }
 
 /// Says whether there was one.

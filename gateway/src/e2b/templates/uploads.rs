@@ -26,6 +26,7 @@ use crate::auth::Caller;
 use crate::e2b::Origin;
 use crate::e2b::error::{Error, Json};
 use crate::ports::Token;
+use crate::regions::route::REGION_PARAMETER;
 
 const MAX_UPLOAD_BYTES: usize = 1 << 30;
 /// An upload holds one in memory.
@@ -55,7 +56,9 @@ pub async fn link(
     let present = !gateway.recall_layers(&caller, vec![key.clone()]).await?.is_empty();
     let secret = gateway.scheduler.state().records.secret.clone();
     let token = Token::issue(&secret, &key, NO_PORT, &caller.key, unix_ms() + LINK_MS);
-    let url = format!("{origin}/templates/{id}/files/{hash}?token={token}");
+    let region = gateway.scheduler.state().region().to_owned();
+    let url =
+        format!("{origin}/templates/{id}/files/{hash}?{REGION_PARAMETER}={region}&token={token}");
     Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
 }
 
@@ -79,7 +82,12 @@ pub async fn receive(
             Status::unauthenticated("the upload's URL has expired, or is not for these files")
         })?;
         let tenant = state.live_key(signer, unix_ms())?.tenant.clone();
-        Ok(Caller { key: signer.into(), tenant, scope: Scope::Run })
+        Ok(Caller {
+            key: signer.into(),
+            tenant,
+            scope: Scope::Run,
+            traceparent: Default::default(),
+        })
     });
     let caller = signer.await?;
     check_size(hyper::body::Body::size_hint(&body).lower().try_into().unwrap_or(usize::MAX))?;
