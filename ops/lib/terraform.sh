@@ -4,7 +4,7 @@
 # The oldest that the modules allow. 1.15.5 also panics when it prints a failed assertion.
 terraform_packages=(terraform=1.14.9 tflint=0.62.1 terraform-provider-aws=6.46.0)
 terraform_needs=(jq:jq)
-for module in yaml jsonschema jsonpatch jinja2 configobj requests oauthlib; do
+for module in yaml jsonschema jsonpatch jinja2 configobj requests; do
     terraform_needs+=("/usr/share/doc/python3-$module:python3-$module")
 done
 
