@@ -4,10 +4,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use mayfly_proto::public::rollout::Tally;
-use mayfly_proto::public::{Node, Quota, RegionInfo, Rollout, RolloutStep};
+use mayfly_proto::public::{Node, Quota, RegionInfo, RegionRollout, Rollout, RolloutStep};
 use mayfly_proto::types::{Resources, WorkerInfo};
 use prost::Message;
 use serde_json::{Value, json};
+use tonic::Code;
+use tonic::metadata::MetadataMap;
 
 use super::rows::{self, merged, state_name};
 use super::{Answer, Dashboard, PAGE, Parameters};
@@ -178,5 +180,17 @@ impl Dashboard {
         let steps = Vec::from_iter(shown.steps.iter().skip(asked.start()?).take(PAGE).map(step));
         let shown = merged(rollout(&shown), json!({"steps": steps}));
         Ok(json!({"rollout": shown, "all": Vec::from_iter(all.iter().map(rollout)), "page": PAGE}))
+    }
+
+    /// A rollout across regions. With no id, the latest rollout, if it is one.
+    pub(super) async fn tour(&self, metadata: &MetadataMap, asked: &Parameters) -> Answer {
+        let found = match self.gateway.get_rollout(metadata, &asked.id).await {
+            Err(none) if none.code() == Code::NotFound && asked.id.is_empty() => Rollout::default(),
+            found => found?,
+        };
+        let leg = |RegionRollout { region, rollout: own }: &RegionRollout| {
+            merged(json!({"region": region}), own.as_ref().map(rollout).unwrap_or_default())
+        };
+        Ok(merged(rollout(&found), json!({"legs": Vec::from_iter(found.regions.iter().map(leg))})))
     }
 }

@@ -38,6 +38,7 @@ use crate::e2b::error::Error;
 use crate::listener::plain;
 
 const ROOT: &str = "/dashboard";
+const ADMIN_CALLS: [&str; 3] = ["nodes", "rollouts", "tour"];
 /// Rows in one answer.
 const PAGE: usize = 50;
 /// Of one tenant, at one gateway.
@@ -109,7 +110,7 @@ impl Dashboard {
     }
 
     async fn answer(&self, call: &str, head: &Parts) -> Answer {
-        let scope = if matches!(call, "nodes" | "rollouts") { Scope::Admin } else { Scope::Read };
+        let scope = if ADMIN_CALLS.contains(&call) { Scope::Admin } else { Scope::Read };
         let metadata = MetadataMap::from_headers(head.headers.clone());
         let caller = &self.gateway.reader(&metadata, scope).await?;
         let _turn = self.turns_of(caller).try_acquire_owned().map_err(|_| {
@@ -125,6 +126,7 @@ impl Dashboard {
             "nodes" => self.nodes(asked).await,
             "regions" => Ok(self.regions(caller)),
             "rollouts" => self.rollouts(asked),
+            "tour" => self.tour(&metadata, asked).await,
             "sandboxes" => self.sandboxes(caller, asked),
             "task" => self.task(caller, asked).await,
             "commands" => self.commands(caller, asked).await,

@@ -22,6 +22,7 @@ export interface Answers {
   commands: { commands: Command[]; total: number };
   output: { stdout?: Stream | null; stderr?: Stream | null; missing?: string };
   events: { events: Event[]; cursor: number; done: boolean; dropped: number };
+  tour: Omit<Rollout, "steps"> & { legs: (Omit<Rollout, "steps"> & { region: string })[] };
   rollouts: { rollout: Rollout | null; all: Omit<Rollout, "steps">[]; page: number };
 }
 

@@ -81,6 +81,9 @@ export function patch(shown, wanted) {
     shown.replaceWith(wanted);
     return;
   }
+  // Once the reader has changed one of these, it no longer follows its attribute.
+  if (shown instanceof HTMLOptionElement) shown.selected = wanted.hasAttribute("selected");
+  if (shown instanceof HTMLInputElement) shown.value = wanted.getAttribute("value") ?? "";
   for (const { name } of [...shown.attributes]) {
     if (!wanted.hasAttribute(name)) shown.removeAttribute(name);
   }

@@ -66,7 +66,10 @@ async function rest(ms) {
  * @param {string} id
  * @param {Session} session
  */
-const regionOf = (id, { home }) => /-([a-z].*)$/.exec(id)?.[1] ?? home;
+function regionOf(id, { home, regions }) {
+  const named = /-([a-z].*)$/.exec(id)?.[1] ?? home;
+  return regions.find((name) => name === named);
+}
 
 /** @param {string} subject */
 function arrive(subject) {
@@ -87,8 +90,8 @@ async function visit() {
   while (number === latest) {
     let trouble = "";
     try {
-      session ??= await ask("session", {}, "");
-      const owner = parameters.id && session.regions.length > 1 && regionOf(parameters.id, session);
+      if (!state || !session) session = await ask("session", {}, "");
+      const owner = parameters.id && regionOf(parameters.id, session);
       if (number === latest && owner && owner !== (parameters.region ?? session.region)) {
         return location.replace(within({ region: owner }));
       }
@@ -96,8 +99,9 @@ async function visit() {
       state.isSearching = false;
       draw ??= (VIEWS.get(view) ?? unknown)(state);
       [content, drawnMs] = [await draw(), Date.now()];
-    } catch (failure) {
-      if (!(failure instanceof Failure)) throw failure;
+    } catch (cause) {
+      if (!(cause instanceof Failure)) reportError(cause);
+      const failure = cause instanceof Failure ? cause : new Failure(0, "the gateway's answer can't be shown");
       if (failure.status === 401) return number === latest && askForKey(sentence(failure.message));
       const refusal = REFUSALS.get(failure.status);
       if (refusal) content = [heading(refusal), empty(sentence(failure.message))];
@@ -129,7 +133,7 @@ document.addEventListener("submit", (event) => {
       form.reset();
       form.querySelector("input")?.blur();
       return location.assign(
-        to(/^b[^-]*(-[a-z].*)?$/.test(id) ? "batch" : /^r/.test(id) ? "rollouts" : "task", { id }),
+        to(/^b[^-]*(-[a-z].*)?$/.test(id) ? "batch" : /^[rt]/.test(id) ? "rollouts" : "task", { id }),
       );
     default:
       return location.assign(within({ name: value("name"), from: "" }));

@@ -18,9 +18,21 @@ const TONES = {
   good: ["exited", "ready", "leader", "done"],
   busy: ["running", "starting", "upgrading", "draining", "uploading", "learner"],
   warn: ["timeout", "oom", "cordoned", "paused", "leaving", "rolling_back", "rolled_back", "stuck", "medium", "kill"],
-  bad: ["failed", "signaled", "crashed", "infra_error", "unreachable", "lost", "halted", "high", "denied"],
+  bad: [
+    "failed",
+    "signaled",
+    "crashed",
+    "infra_error",
+    "unreachable",
+    "leaderless",
+    "lost",
+    "halted",
+    "high",
+    "denied",
+    "quarantine",
+    "quarantined",
+  ],
 };
-TONES.bad.push("quarantined", "quarantine", "leaderless");
 
 /** @param {string} state */
 export const tone = (state) => Object.entries(TONES).find(([, states]) => states.includes(state))?.[0] ?? "idle";
@@ -47,11 +59,14 @@ export const muted = (content) => h("span", { class: "muted" }, content);
  */
 export const clipped = (text) => h("code", { class: "clipped", title: text }, text);
 
-/** @param {Child} content */
-export const note = (content) => h("p", { class: "note" }, content);
+/** @param {string} text what it has between backticks is code */
+export const prose = (text) => text.split("`").map((part, place) => (place % 2 ? h("code", {}, part) : part));
 
-/** @param {Child} content */
-export const empty = (content) => h("p", { class: "empty" }, content);
+/** @param {string} text */
+export const note = (text) => h("p", { class: "note" }, prose(text));
+
+/** @param {string} text */
+export const empty = (text) => h("p", { class: "empty" }, prose(text));
 
 /** @type {(view: string, id: string, more?: Parameters) => Child} */
 export const idLink = (view, id, more = {}) => h("a", { class: "id", href: to(view, { id, ...more }) }, id);
@@ -88,7 +103,7 @@ export const facts = (list) =>
  * @template Row
  * @param {Row[]} rows
  * @param {([title: string, cell: (row: Row) => Child, kind?: "number" | "wide"] | false)[]} wanted
- * @param {Child} otherwise what is said when there is no row
+ * @param {string} otherwise what is said when there is no row
  */
 export function table(rows, wanted, otherwise) {
   if (rows.length === 0) return empty(otherwise);

@@ -33,8 +33,9 @@ export function signIn(complaint) {
   );
 }
 
-/** @param {Session} session */
-function tabs({ scope, regions }) {
+/** @param {Session | undefined} session */
+function tabs(session) {
+  const { scope, regions = [] } = session ?? {};
   const shown = TABS.filter(({ admin, view }) => (!admin || scope === "admin") && (view !== "regions" || regions[1]));
   const link = (/** @type {(typeof TABS)[number]} */ { view, label, holds }) =>
     h("a", { href: to(view), "aria-current": [view, holds].includes(here().view) && "page" }, label);
@@ -62,7 +63,7 @@ export function frame(session, content, trouble) {
       "header",
       { class: "top" },
       h("a", { class: "brand", href: to("overview") }, brand()),
-      session && tabs(session),
+      tabs(session),
       h("form", { name: "lookup", role: "search" }, h("input", { ...lookup, autocomplete: "off" }), h("kbd", {}, "/")),
       session && switcher(session),
       h("span", { class: `pulse ${trouble ? "bad" : "good"}`, role: "status" }, trouble ? "Disconnected" : "Live"),

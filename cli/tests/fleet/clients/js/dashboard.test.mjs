@@ -19,7 +19,7 @@ const mayfly = (key, words, more = [], input = "") =>
   execFileSync("mayfly", [...words.split(" "), ...more], { ...as(key), input }).trim();
 
 function tenant(name) {
-  const key = mayfly(ADMIN, `tenant create ${name}`);
+  const key = mayfly(ADMIN, `tenant create ${name} --vms 2`);
   mayfly(ADMIN, `tenant grant ${name} emulated --reason tests --expires 1h`);
   return key;
 }
@@ -96,11 +96,13 @@ test("every answer is guarded, and bad requests are refused", async () => {
     assert.match(headers.get("content-security-policy"), /default-src 'none'.*frame-ancestors 'none'/);
     assert.equal(headers.get("x-content-type-options"), "nosniff");
   }
+  const ofSandbox = { headers: { "e2b-sandbox-id": "s1", "e2b-sandbox-port": "80" } };
+  assert.equal((await fetch(`${GATEWAY}/dashboard`, ofSandbox)).ok, false);
   assert.equal((await fetch(`${GATEWAY}/dashboard/api/session`, { method: "POST" })).status, 405);
   for (const path of ["task?id=../x", "events", "batches?from=-1", "task?id=s1&at=x", "tripwires?severity=x"]) {
     assert.equal((await call(ADMIN, path)).status, 400, path);
   }
-  for (const path of ["nodes", "rollouts"]) assert.equal((await call(ANN, path)).status, 403, path);
+  for (const path of ["nodes", "rollouts", "tour"]) assert.equal((await call(ANN, path)).status, 403, path);
 });
 
 test("a running task's output is live and stays text, and its owner still gets all of it", async () => {
@@ -118,6 +120,10 @@ test("a running task's output is live and stays text, and its owner still gets a
 
   const reader = mayfly(ADMIN, "tenant key create ann --scope read");
   assert.match((await (await call(reader, `output?id=${ids.task}`)).json()).missing, /`run` scope/);
+
+  const overview = await open(ANN);
+  await card(overview, "Load").getByRole("img", { name: "VMs 1, queued 0" }).waitFor();
+  await overview.close();
 
   owner.stdin.write("a while\n");
   await shows(card(page, "Output"), "after a while");
@@ -143,7 +149,6 @@ test("the overview plots what has run", async () => {
   await shows(card(page, "Tenants"), "bob");
   const { points } = await (await call(ADMIN, "overview")).json();
   assert.ok(points.some(({ ended_per_s, p50_ms, p99_ms }) => ended_per_s > 0 && p50_ms > 0 && p99_ms >= p50_ms));
-  assert.ok(points.some(({ vms }) => vms === 1));
 });
 
 test("a batch's results come in pages, and by outcome, name and id", async () => {
@@ -164,6 +169,7 @@ test("a batch's results come in pages, and by outcome, name and id", async () =>
   await shows(results, MARKUP);
   assert.equal(await results.locator("tbody tr").count(), 1);
   await results.getByRole("link", { name: "All" }).click();
+  await shows(results, "1–50 of 120");
   await results.getByLabel("Name").fill("118");
   await page.keyboard.press("Enter");
   await results.getByText(MARKUP).waitFor({ state: "detached" });
@@ -214,7 +220,7 @@ test("an id leads to its region, where a sandbox lists its commands", async () =
 });
 
 test("a lost connection is shown until it is back, and a revoked key loses the view", async () => {
-  const page = await open(BOB, "batches", /status of 401|ERR_INTERNET_DISCONNECTED/);
+  const page = await open(BOB, "batches", /status of 401|net::ERR_/);
   await shows(page, "There is no batch");
   await page.context().setOffline(true);
   await shows(page.getByRole("status"), "Disconnected");
@@ -229,9 +235,12 @@ test("a lost connection is shown until it is back, and a revoked key loses the v
 test("a rollout's progress is shown as it changes", async () => {
   const page = await open(ADMIN, "rollouts");
   const version = mayfly(ADMIN, "kernel add", [env.MAYFLY_TEST_KERNEL]);
-  mayfly(ADMIN, `rollout start --region eu --guest-kernel ${version} --soak 1h`);
+  mayfly(ADMIN, `rollout start --guest-kernel ${version} --check`, ["sleep 600"]);
   await shows(page.getByRole("heading", { level: 1 }), version);
   await shows(card(page, "Workers"), "canary");
-  mayfly(ADMIN, "rollout cancel --region eu");
+  await card(page, "Across regions")
+    .getByRole("row", { name: /^us planned/ })
+    .waitFor();
+  mayfly(ADMIN, "rollout cancel");
   await shows(card(page, "The last rollouts"), "cancelled");
 });

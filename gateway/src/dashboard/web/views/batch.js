@@ -7,7 +7,10 @@ import { progress } from "./batches.js";
 /** @import { Batch, Row } from "../answers.js" */
 /** @import { View, Visit } from "../parts.js" */
 
-/** @param {Row[]} rows @param {string} otherwise */
+/**
+ * @param {Row[]} rows
+ * @param {string} otherwise
+ */
 const resultTable = (rows, otherwise) =>
   table(
     rows,
@@ -16,8 +19,8 @@ const resultTable = (rows, otherwise) =>
       ["Name", ({ name }) => clipped(name), "wide"],
       ["Outcome", outcome],
       ["Worker", ({ worker }) => worker],
-      ["Start", ({ start_ms }) => duration(start_ms), "number"],
-      ["Run", ({ run_ms }) => duration(run_ms), "number"],
+      ["Start", ({ start_ms }) => start_ms > 0 && duration(start_ms), "number"],
+      ["Run", ({ run_ms }) => run_ms > 0 && duration(run_ms), "number"],
       ["Reason", ({ reason }) => clipped(reason), "wide"],
     ],
     otherwise,

@@ -66,7 +66,7 @@ export const nodes = (visit) => async () => {
           ["Workers with its snapshot", ({ workers }) => count(workers), "number"],
           ["Warm VMs", ({ ready }) => count(ready), "number"],
         ],
-        "No worker has baked a snapshot yet.",
+        "No worker has a pool.",
       ),
     ),
   ];

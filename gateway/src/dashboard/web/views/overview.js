@@ -9,7 +9,7 @@ import { fleetFigures } from "./nodes.js";
 import { endedTable } from "./tasks.js";
 /** @import { Point, Quota, Tenant } from "../answers.js" */
 /** @import { Child } from "../dom.js" */
-/** @import { Figure, View } from "../parts.js" */
+/** @import { Figure, View, Visit } from "../parts.js" */
 /** @import { Series } from "../plot.js" */
 
 const ROWS = 5;
@@ -41,7 +41,9 @@ const all = (view) => h("a", { href: to(view) }, `All ${view}`);
  */
 function startFigure(points) {
   const { p50_ms, p99_ms } = points.findLast((point) => point.p50_ms !== null) ?? {};
-  return p50_ms && p99_ms ? ["Start, p50", duration(p50_ms), muted(`p99 ${duration(p99_ms)}`)] : ["Start, p50", "–"];
+  return p50_ms && p99_ms
+    ? ["Start, p50", `≈ ${duration(p50_ms)}`, muted(`p99 ≈ ${duration(p99_ms)}`)]
+    : ["Start, p50", "–"];
 }
 
 /**
@@ -70,6 +72,12 @@ const tenantTable = (tenants) =>
     "There is no tenant.",
   );
 
+/** @param {Visit} visit */
+function scopeOf({ session, parameters }) {
+  const place = session.regions.length > 1 ? ` in ${parameters.region ?? session.region}` : "";
+  return `${session.scope === "admin" ? "all tenants" : `the tenant ${session.tenant}`}${place}`;
+}
+
 /** @type {View} */
 export const overview = (visit) => async () => {
   const isAdmin = visit.session.scope === "admin";
@@ -81,7 +89,7 @@ export const overview = (visit) => async () => {
   ]);
   const now = points.at(-1);
   return [
-    heading("Overview", muted(isAdmin ? "the whole fleet" : `the tenant ${visit.session.tenant}`)),
+    heading("Overview", muted(scopeOf(visit))),
     figures([
       ["VMs", now ? count(now.vms) : "–", muted(now && `${count(now.queued)} queued`)],
       ["Ended per second", now ? brief(now.ended_per_s) : "–"],

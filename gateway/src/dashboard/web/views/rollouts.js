@@ -2,6 +2,7 @@ import { ask } from "../api.js";
 import { h } from "../dom.js";
 import { badge, badges, bar, card, clipped, empty, figures, heading, idLink, muted } from "../parts.js";
 import { numberedPager, shares, table } from "../parts.js";
+import { to } from "../route.js";
 import { count, time } from "../units.js";
 /** @import { Rollout, Tally } from "../answers.js" */
 /** @import { Figure, View } from "../parts.js" */
@@ -16,11 +17,39 @@ const failures = (label, { ended, crashed, infra_errors }) => [
   muted(`${count(crashed)} crashed, ${count(infra_errors)} infra_error`),
 ];
 
+/** @param {string | undefined} id */
+async function acrossRegions(id) {
+  const { legs, part, version, state, reason } = await ask("tour", { id }, "");
+  return (
+    legs.length > 0 &&
+    card(
+      "Across regions",
+      [muted(`${part} ${version}${reason && `: ${reason}`}`), badge(state)],
+      table(
+        legs,
+        [
+          ["Region", ({ region }) => h("a", { href: to("rollouts", { region }) }, region)],
+          ["State", (leg) => badge(leg.state)],
+          ["Progress", progress, "wide"],
+          ["Workers upgraded", (leg) => `${count(leg.states.done ?? 0)} / ${count(leg.workers)}`, "number"],
+          ["Reason", (leg) => clipped(leg.reason), "wide"],
+        ],
+        "",
+      ),
+    )
+  );
+}
+
 /** @type {View} */
 export const rollouts = (visit) => async () => {
   const { id, from } = visit.parameters;
-  const { rollout, all, page } = await ask("rollouts", { id, from });
-  if (!rollout) return [heading("Rollouts"), empty("There has been no rollout. `mayfly rollout start` begins one.")];
+  const [tourId, ownId] = id?.startsWith("t") ? [id, undefined] : [undefined, id];
+  const [{ rollout, all, page }, tour] = await Promise.all([
+    ask("rollouts", { id: ownId, from }),
+    visit.session.regions.length > 1 && acrossRegions(tourId),
+  ]);
+  if (!rollout)
+    return [heading("Rollouts"), tour, empty("There has been no rollout here. `mayfly rollout start` begins one.")];
   const { part, version, state, reason, states, workers } = rollout;
   return [
     heading(["Rollout of ", part, " ", h("code", {}, version)], badge(state), muted(reason)),
@@ -30,6 +59,7 @@ export const rollouts = (visit) => async () => {
       failures("Failures on the old version", rollout.before),
       failures("Failures on the new version", rollout.after),
     ]),
+    tour,
     card(
       "Workers",
       badges(states),

@@ -12,6 +12,8 @@ import { Timeline } from "./timeline.js";
 
 /** How far before a link's `since` the timeline of another tenant's task starts. */
 const LEAD_MS = 3_600_000;
+/** Of the audit log, for an id that may only be mistyped. */
+const STRETCHES_ON_A_GUESS = 3;
 
 /** @param {Result} result */
 function phases({ queue_ms, start_ms, run_ms }) {
@@ -80,6 +82,7 @@ export function task(visit) {
   const timeline = new Timeline();
   /** @type {string | number | null | undefined} */
   let at = visit.parameters.at;
+  let guesses = 0;
 
   const history = (/** @type {Result | null} */ result) =>
     columns(
@@ -94,6 +97,7 @@ export function task(visit) {
    */
   async function fromTheLog(failure) {
     if (!(failure instanceof Failure) || failure.status !== 404 || !id) throw failure;
+    if (!since && timeline.events.length === 0 && ++guesses > STRETCHES_ON_A_GUESS) throw failure;
     await timeline.advance(visit, since ? Math.max(0, Number(since) - LEAD_MS) : 0, null);
     if (timeline.isAbsent) throw failure;
     const owner = timeline.events[0]?.tenant;

@@ -1,5 +1,5 @@
 import { ask } from "../api.js";
-import { badge, card, choices, clipped, heading, idLink, muted, table } from "../parts.js";
+import { badge, card, choices, clipped, heading, idLink, muted, prose, table } from "../parts.js";
 import { count, time } from "../units.js";
 import { reach } from "./tasks.js";
 /** @import { View } from "../parts.js" */
@@ -19,7 +19,7 @@ export const tripwires = (visit) => async () => {
     found.quarantined.length > 0 &&
       card(
         "Quarantined",
-        muted("`mayfly sandbox evidence` fetches one"),
+        muted(prose("`mayfly sandbox evidence` fetches one")),
         table(
           found.quarantined,
           [
