@@ -148,6 +148,7 @@ impl Gateway {
             .map(|member| member.address)
             .collect();
         let authority = self.scheduler.member().credentials().authority;
-        Ok(Token { authority, addresses, secret, ..Token::default() }.to_text())
+        let region = self.scheduler.state().region().into();
+        Ok(Token { authority, addresses, secret, region, ..Token::default() }.to_text())
     }
 }

@@ -63,6 +63,7 @@ impl Event {
             record.change.is_none().then_some(&*record.detail).filter(|_| record.secret.is_none()),
         );
         event.put("evidence", record.evidence.as_ref().map(|evidence| &*evidence.digest));
+        event.put("copied_from", &*record.copied_from);
         event.put("refusal", &*record.refusal);
         event
     }

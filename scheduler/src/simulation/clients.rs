@@ -116,7 +116,7 @@ impl Clients {
             name: "two".into(),
             weight: 2,
             quota,
-            reactions: None,
+            ..SetTenant::default()
         }))];
         ops.extend(TENANTS.map(grant_egress));
         ops.extend(TENANTS.map(sleepers::store_blob));

@@ -10,6 +10,7 @@ use prost::Message;
 
 use super::Host;
 use super::jobs::{Job, JobId};
+use super::ledger::Changes;
 use crate::format::{Alias, CachedLayer, Records, Single, Snapshot};
 
 /// Hash maps here are only looked up, so their order never reaches the state.
@@ -24,6 +25,7 @@ pub struct Index {
     pub cancelling: BTreeSet<u64>,
     /// Moving sandboxes that wait for a worker, by age. They are in no lane, and count as VMs.
     pub moves: BTreeMap<u64, String>,
+    pub changes: Changes,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -73,6 +75,7 @@ impl Index {
             let account = Account { stored_bytes: overheads.sum(), ..Account::default() };
             index.accounts.insert(name.clone(), account);
         }
+        index.add_marks(records);
         for manifest in records.manifests.values() {
             index.account(&manifest.tenant).stored_bytes += manifest.overhead();
         }

@@ -1,6 +1,6 @@
 //! Questions about the state, answered in the public API's terms.
 
-use mayfly_proto::fleet::Presence;
+use mayfly_proto::fleet::{Pools, Presence};
 use mayfly_proto::public::{self, Node, Sandbox, SandboxState, Settings};
 use mayfly_proto::types::Role;
 use tonic::Status;
@@ -109,6 +109,7 @@ impl State {
             secrets: tenant.secrets.values().map(|sealed| sealed.rules().clone()).collect(),
             reactions: tenant.reactions,
             agents: tenant.agents.values().cloned().collect(),
+            residency: tenant.residency.clone(),
         }
     }
 
@@ -134,6 +135,7 @@ impl State {
                 _ if worker.upgrading => "upgrading",
                 _ if worker.lost => "lost",
                 None => "unreachable",
+                Some(Pools { draining: true, .. }) => "draining",
                 Some(_) if worker.cordoned => "cordoned",
                 Some(_) => "ready",
             };

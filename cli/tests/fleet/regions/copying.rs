@@ -65,6 +65,8 @@ fn writes_hold_everywhere_on_return(regions: &Regions) -> String {
         assert_eq!(user.mayfly("secret jwks").ok(), us.mayfly("secret jwks").ok());
     }
     assert!(us.mayfly("secret jwks").ok().contains("Ed25519"));
+    let sealing = |name: &str| fs::read(regions.path(name).join("secrets.key")).unwrap();
+    assert_eq!(sealing("ap-s1"), sealing("us-s1"));
     let exposed = files_holding(VALUE, &[], &[&regions.path("")]);
     assert!(exposed.is_empty(), "the value is in {exposed:?}");
     key
@@ -78,12 +80,17 @@ fn a_package_reaches_every_region(regions: &Regions) {
     );
     fs::write(regions.path("release"), files.finish()).unwrap();
     tool(Command::new("gzip").arg(regions.path("release")));
-    let add = regions.at("eu").mayfly("kernel add --firecracker release.gz");
-    add.in_folder(regions.path("")).ok();
+    let add = |name| {
+        let call = regions.at(name).mayfly("kernel add --firecracker release.gz");
+        call.in_folder(regions.path("")).ok()
+    };
+    add("eu");
     let stored = |name| column(&regions.at(name).list("kernel list"), "version");
     assert_eq!(ALL.map(stored), [["v9.0.0"]; 3]);
     regions.at("ap").mayfly("kernel remove v9.0.0").ok();
     assert!(ALL.map(stored).iter().all(Vec::is_empty));
+    add("us");
+    assert_eq!(ALL.map(stored), [["v9.0.0"]; 3]);
 }
 
 fn revocations_need_no_home_and_win(regions: &Regions, key: &str) {
@@ -94,11 +101,11 @@ fn revocations_need_no_home_and_win(regions: &Regions, key: &str) {
     eu.with_key(key.into()).mayfly("secret delete token").ok();
     eu.mayfly(&format!("tenant key revoke {}", id_of(key))).ok();
     eu.mayfly("tenant ungrant lab root").ok();
-    eu.mayfly("kernel revoke 6.1.0-1 --reason CVE-0000-1").ok();
+    eu.mayfly("kernel revoke v9.0.0 --reason CVE-0000-1").ok();
     ap.with_key(key.into()).mayfly("tenant list").refused("has been revoked");
     assert_eq!(holdings(&ap), ["emulated"]);
-    let audit = ap.mayfly("audit --json").ok();
-    assert!(audit.contains(&format!("{}, copied from eu", id_of(key))), "{audit}");
+    let copied = json!({"action": "revoke-key", "target": id_of(key), "copied_from": "eu"});
+    row(&ap.list("audit"), copied);
 
     us.grant("lab", "root");
     us.with_key(key.into()).set_secret("token --host api.test", "later");
@@ -114,6 +121,14 @@ fn revocations_need_no_home_and_win(regions: &Regions, key: &str) {
     regions.await_linked(&ALL);
     ap.grant("lab", "root");
     assert_eq!(ALL.map(|name| holdings(&regions.at(name))), [["emulated", "root"]; 3]);
+}
+
+fn a_new_leader_goes_on_copying(regions: &mut Regions) {
+    let nodes = regions.at("eu").list("node list");
+    let leader = row(&nodes, json!({"state": "leader"}))["name"].as_str().unwrap();
+    regions.node(leader).stop(Signal::KILL);
+    let eu = regions.at("eu").with_key(regions.at("us").mayfly("tenant key create lab").word());
+    eventually("eu has the key", || is_known(&eu));
 }
 
 fn a_restored_home_catches_up(regions: &mut Regions) {
@@ -144,9 +159,11 @@ fn a_restored_home_catches_up(regions: &mut Regions) {
 #[test]
 fn writes_reach_every_region_and_revocations_win() {
     Regions::run(&ALL, |regions| {
+        (0..2).for_each(|_| drop(regions.add_scheduler("eu")));
         let key = writes_hold_everywhere_on_return(regions);
         a_package_reaches_every_region(regions);
         revocations_need_no_home_and_win(regions, &key);
+        a_new_leader_goes_on_copying(regions);
         a_restored_home_catches_up(regions);
     });
 }
@@ -182,7 +199,17 @@ fn a_template_from_one_region_runs_in_another_that_is_cut_off() {
         for from in ["--template tiny", "--image image.tar"] {
             assert_eq!(call(&ap, &format!("run {from} -- /bin/busybox cat /note")).ok(), "copied");
         }
+
+        let script = "while :; do echo tick; /bin/busybox sleep 1; done";
+        let mut run = call(&ap, "run --template tiny -- /bin/busybox sh -c").args([script]).spawn();
+        run.wait_for("tick");
+        let spare = us.mayfly("tenant key create lab").word();
+        eu.mayfly(&format!("tenant key revoke {}", id_of(&key))).ok();
         regions.heal();
-        eventually("the deletion reaches ap", || !call(&ap, "template list").ok().contains("tiny"));
+        run.finish().mentions("has been revoked");
+        eventually("the deletion reaches ap", || {
+            let listed = ap.with_key(spare.clone()).mayfly("template list").finish();
+            listed.status == Some(0) && !listed.text().contains("tiny")
+        });
     });
 }

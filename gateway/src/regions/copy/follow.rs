@@ -4,21 +4,21 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use mayfly_proto::id::random_text;
-use mayfly_proto::regions::FollowRequest;
+use mayfly_proto::regions::{FollowRequest, Page};
 use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::format::{Cursor, Lane};
 use mayfly_scheduler::state::{State, short_hash};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::service::POLL;
 use crate::Gateway;
 
 const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
-/// A failure that is not the link's may follow a large transfer, which should not spin.
-const FAULT_PAUSE: Duration = Duration::from_secs(5);
+/// Each try at a page may leave part of a blob in the store, so those slow down.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const POLL_PATIENCE: Duration = POLL.saturating_mul(3);
 
 /// Revocations come straight from every region. Blobs come only from the home, so that none is
@@ -59,34 +59,41 @@ impl Gateway {
     }
 
     async fn keep_up_with(self, region: String, lane: Lane) {
-        let (mut cursor, mut trouble) = (self.scheduler.state().cursor(lane, &region), None);
+        let (mut cursor, mut pause) = (self.scheduler.state().cursor(lane, &region), RETRY_PAUSE);
         loop {
-            match self.copy_page(&region, lane, cursor).await {
-                Ok(through) => (cursor, trouble) = (through.unwrap_or(cursor), None),
+            let page = match self.next_page(&region, lane, cursor).await {
+                Ok(page) => page,
+                // The link reports its own troubles.
                 Err(status) => {
-                    if trouble.replace(status.code()) != Some(status.code()) {
-                        tracing::warn!("can't copy from the region {region}: {}", status.message());
-                    }
-                    let passes = matches!(
-                        status.code(),
-                        Code::Unavailable | Code::NotFound | Code::Cancelled | Code::Unknown
-                    );
-                    sleep(if passes { RETRY_PAUSE } else { FAULT_PAUSE }).await;
+                    tracing::debug!("can't follow the region {region}: {}", status.message());
+                    sleep(RETRY_PAUSE).await;
+                    continue;
+                }
+            };
+            match self.take_in(&region, page).await {
+                Ok(through) => (cursor, pause) = (through.unwrap_or(cursor), RETRY_PAUSE),
+                Err(status) => {
+                    tracing::warn!("can't copy from the region {region}: {}", status.message());
+                    sleep(pause).await;
+                    pause = LONGEST_PAUSE.min(pause * 2);
                 }
             }
         }
     }
 
-    async fn copy_page(
-        &self,
-        region: &str,
-        lane: Lane,
-        Cursor { epoch, serial }: Cursor,
-    ) -> Result<Option<Cursor>, Status> {
-        let held_keys = self.scheduler.held_keys();
+    async fn next_page(&self, region: &str, lane: Lane, after: Cursor) -> Result<Page, Status> {
+        let (Cursor { epoch, serial }, held_keys) = (after, self.scheduler.held_keys());
         let request = FollowRequest { lane: lane.into(), epoch, serial, held_keys };
-        let page = timeout(POLL_PATIENCE, self.copying(region).await?.follow(request)).await;
-        let page = page.map_err(|_| Status::unavailable("it has stopped answering"))??;
-        self.take_in(region, page.into_inner()).await
+        let mut source = self.copying(region).await?;
+        // Once a partition heals, a new link is up long before the old one's calls have failed.
+        let lost = async {
+            while self.regions.presence(region).reachable {
+                sleep(RETRY_PAUSE).await;
+            }
+        };
+        tokio::select! {
+            page = source.follow(request) => Ok(page?.into_inner()),
+            _ = timeout(POLL_PATIENCE, lost) => Err(Status::unavailable("it has stopped answering")),
+        }
     }
 }

@@ -25,7 +25,10 @@ impl Gateway {
     pub(super) async fn take_in(&self, from: &str, page: Page) -> Result<Option<Cursor>, Status> {
         let copies = copies_in(&page)?;
         let (lane, through) = (copies.lane(), copies.through);
-        self.scheduler.adopt_keys(page.keys).await?;
+        // Revocations must not wait for this. The next page brings the keys again.
+        if let Err(status) = self.scheduler.adopt_keys(page.keys).await {
+            tracing::warn!("can't keep the sealing keys of {from}: {}", status.message());
+        }
         let blank = Copies { from: from.into(), lane: lane.into(), ..Copies::default() };
         let commit = async |items: Vec<Shared>, through| {
             let copies = Copies { items, through, ..blank.clone() };

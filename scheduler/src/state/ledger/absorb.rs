@@ -39,8 +39,8 @@ impl State {
             let known = self.records.mark(&shared.item).and_then(Mark::last_write);
             let is_newer = mark.last_write() > known;
             if let Some(record) = self.settle(&item, &mark, is_newer, shared.value, effects)? {
-                let detail = format!("{}, copied from {}", record.detail, copies.from);
-                effects.audit.add(AuditRecord { detail, key: mark.by.clone(), ..record });
+                let (key, copied_from) = (mark.by.clone(), copies.from.clone());
+                effects.audit.add(AuditRecord { key, copied_from, ..record });
             }
             self.set_mark(&item, mark, effects);
         }

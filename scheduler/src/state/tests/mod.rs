@@ -1,6 +1,7 @@
 //! The state machine and the planner together, with no Raft around them.
 
 mod audit;
+mod copying;
 mod egress;
 mod moves;
 mod quarantine;
@@ -167,7 +168,8 @@ impl Fleet {
     }
 
     fn set_tenant(&mut self, name: &str, weight: u32, quota: Quota) {
-        let tenant = SetTenant { name: name.into(), weight, quota: Some(quota), reactions: None };
+        let tenant =
+            SetTenant { name: name.into(), weight, quota: Some(quota), ..SetTenant::default() };
         self.administer(Kind::SetTenant(tenant)).unwrap();
     }
 

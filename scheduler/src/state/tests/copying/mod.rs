@@ -152,7 +152,7 @@ fn a_copied_change_reaches_running_vms_and_the_audit_log() {
     assert_eq!(all[1].policed(), ["s"]);
     assert!(all[1].policy("s").unwrap().ceiling.is_empty());
     let last = all[1].audit().pop().unwrap();
-    assert_eq!((&*last.action, &*last.detail), ("set-grant", "egress, copied from ap"));
+    assert_eq!((&*last.action, &*last.copied_from), ("set-grant", "ap"));
 }
 
 #[test]
