@@ -2,12 +2,17 @@
 //!
 //! Each of the three regions has room for two VMs.
 
+mod faults;
+
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::process::Command;
 
+use futures_util::future::try_join_all;
+use mayfly_client::{Client, Config};
+use mayfly_proto::id::region_of;
+use mayfly_proto::public::NewTask;
+use mayfly_proto::types;
 use serde_json::{Value, json};
 
 use crate::harness::{
@@ -29,9 +34,11 @@ fn work_is_reached_from_every_region_and_runs_once_in_one_that_it_may_use() {
         blobs_follow_their_work(regions);
         e2b_takes_a_region_from_metadata(regions);
         work_spills_when_a_region_is_full(regions);
+        a_burst_is_spread_and_a_blob_is_found_by_its_digest(regions);
         residency_holds_at_every_gateway(regions);
-        a_lost_reply_starts_nothing_elsewhere(regions);
-        both_sides_of_a_partition_serve_on(regions);
+        faults::a_lost_reply_starts_nothing_elsewhere(regions);
+        faults::both_sides_of_a_partition_serve_on(regions);
+        faults::a_gateway_with_no_leader_sends_work_on(regions);
     });
 }
 
@@ -171,6 +178,30 @@ fn work_spills_when_a_region_is_full(regions: &Regions) {
     home.mayfly(&format!("batch cancel {}", keyed[0])).ok();
 }
 
+#[tokio::main(flavor = "current_thread")]
+async fn a_burst_is_spread_and_a_blob_is_found_by_its_digest(regions: &Regions) {
+    ALL.iter().for_each(|region| await_free(regions, region, 2));
+    let User { urls, key } = regions.at("home");
+    let client =
+        Client::new(&Config { wish: "*".parse().unwrap(), ..Config::new(urls, key) }).unwrap();
+    let command = types::Command { argv: vec!["sleep".into(), "600".into()], ..Default::default() };
+    let task = NewTask { command: Some(command), ..NewTask::default() };
+    let burst = (0..5).map(|_| client.submit_task(task.clone(), Default::default()));
+    let ids = try_join_all(burst).await.unwrap();
+    assert!(ids.iter().any(|id| region_of(id).is_some()), "{ids:?}");
+    assert!(ids.iter().any(|id| region_of(id).is_none()), "{ids:?}");
+    for id in ids {
+        client.kill_sandbox(&id.parse().unwrap()).await.unwrap();
+    }
+
+    let digest = client.in_region("eu").unwrap().put_blob("far".into()).await.unwrap();
+    assert_eq!(client.get_blob(&digest).await.unwrap(), "far");
+    let absent = client.in_region("home").unwrap().get_blob(&digest).await.unwrap_err();
+    for error in [absent, client.get_blob(&"0".repeat(64)).await.unwrap_err()] {
+        assert!(error.to_string().contains("there is no blob"), "{error}");
+    }
+}
+
 fn residency_holds_at_every_gateway(regions: &Regions) {
     let (admin, ap) = (regions.at("home"), regions.at("ap"));
     let key = admin.tenant("resident", "--residency eu").key;
@@ -196,78 +227,4 @@ fn residency_holds_at_every_gateway(regions: &Regions) {
         files.any(|file| file.windows(10).any(|window| window == b"only in eu"))
     };
     assert_eq!(ALL.map(holds), [false, true, false]);
-}
-
-/// The region that has admitted the request is cut off by the time of the retry, which reaches a
-/// gateway with room. One client names no region, and the other may spill.
-fn a_lost_reply_starts_nothing_elsewhere(regions: &Regions) {
-    const CHOICE_OF_EU: &[u8] = b"\0\0\0\0\x04\x0a\x02eu";
-    let (eu, ap) = (regions.at("eu"), regions.at("ap"));
-    await_free(regions, "eu", 2);
-    let relays =
-        ["in-rust", "in-python"].map(|word| Relay::losing_replies(&eu.urls, CHOICE_OF_EU, word));
-    let [first, second] = relays
-        .each_ref()
-        .map(|relay| User { urls: format!("{},{}", relay.url, ap.urls), ..ap.clone() });
-    regions.cut("eu", "ap");
-    regions.await_seen("ap", "eu", "unreachable");
-
-    let started = |region| {
-        let agents = column(&regions.at(region).list("audit --kind started"), "agent");
-        agents.iter().filter(|agent| agent.starts_with("in-")).count()
-    };
-    let in_python = python(&second, "*", "in-python").stdout(Stdio::piped()).spawn().unwrap();
-    let mut in_rust = first.mayfly("run --json --agent in-rust echo in-rust").spawn();
-    eventually("both have been admitted", || started("eu") == 2);
-    assert!(relays.iter().all(Relay::is_losing_replies) && !in_rust.has_ended());
-    drop(relays);
-    sleep(Duration::from_secs(2));
-    assert!(!in_rust.has_ended());
-
-    regions.heal();
-    let result = in_rust.finish().expect(0).json();
-    assert_eq!([&result["region"], &result["stdout"]], ["eu", "in-rust\n"]);
-    assert_eq!(in_python.wait_with_output().unwrap().stdout, b"eu in-python\n");
-    assert_eq!(ALL.map(started), [0, 2, 0]);
-}
-
-fn both_sides_of_a_partition_serve_on(regions: &Regions) {
-    let (home, eu) = (regions.at("home"), regions.at("eu"));
-    await_free(regions, "eu", 2);
-    let sandbox = home.sandbox("--region eu");
-    let from_ap = Sandbox::of(&regions.at("ap"), &sandbox.id);
-    let mut stream = from_ap.exec("", "cat").with_stdin().spawn();
-    stream.send("before\n");
-    stream.wait_for("before");
-    let file = scripts(1, "sleep 600");
-    let submit = |options: &str| {
-        let call = home.mayfly(&format!("batch submit {options} -")).given(&file);
-        call.env("MAYFLY_CACHE", regions.path("cache"))
-    };
-    let batch = submit("--region eu,ap").word();
-
-    regions.isolate("eu");
-    let link_breaks = Instant::now() + Duration::from_secs(12);
-    stream.send("during\n");
-    regions.await_seen("home", "eu", "unreachable");
-    let pinned = home.mayfly("run --region eu true").spawn();
-    let by_id = sandbox.exec("", "true").spawn();
-    let mut repeated = submit("--region eu,ap").spawn();
-    for mut refused in [pinned, by_id] {
-        refused.finish().expect(125).says("the region eu can't be reached");
-    }
-    repeated.finish().expect(1).says("this batch was started in the region eu");
-
-    sleep(link_breaks.saturating_duration_since(Instant::now()));
-    regions.heal();
-    stream.send("after\n");
-    stream.close_stdin();
-    assert_eq!(stream.finish().expect(0).text(), "before\nduring\nafter\n");
-
-    regions.isolate("eu");
-    regions.await_seen("home", "eu", "unreachable");
-    eu.mayfly(&format!("batch cancel {batch}")).ok();
-    assert_eq!(region_of_run(&eu, ""), "eu");
-    assert_eq!(region_of_run(&home, "--region eu,ap"), "ap");
-    regions.heal();
 }
