@@ -30,7 +30,7 @@ impl RegionOptions {
     pub fn open(self, dir: &Path, token: Option<String>) -> Result<RegionConfig> {
         let parsed = token.as_deref().map(Token::from_text).transpose()?.unwrap_or_default();
         let Some(address) = self.region_listen else {
-            ensure!(parsed.region.is_empty(), "a region's first scheduler needs --region-listen");
+            ensure!(!parsed.founds_region(), "a region's first scheduler needs --region-listen");
             return Ok(RegionConfig { name: self.region, listener: None, token });
         };
         let listener = super::scheduler::listen(dir, REGION_ADDRESS_FILE, address)?;

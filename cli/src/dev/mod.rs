@@ -101,6 +101,8 @@ pub async fn run(
             write_env(&region_dir(&dir, region).join("env"), config)?;
         }
         write_env(&env, &configs[0])?;
+        let url = configs[0].urls.split(',').next().unwrap_or_default();
+        terminal::complain(format_args!("the dashboard is at {url}/dashboard"));
         terminal::complain(format_args!(
             "the fleet is ready; in another shell, run: . {}",
             env.canonicalize()?.display()

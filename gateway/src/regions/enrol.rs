@@ -53,7 +53,7 @@ pub(super) async fn advertise(
 
 /// Has the home list this region. One that it has listed before needs no token for that.
 pub(super) async fn join(scheduler: &Scheduler, token: Option<&str>) -> Result<()> {
-    let token = token.map(Token::from_text).transpose()?.filter(|token| !token.region.is_empty());
+    let token = token.map(Token::from_text).transpose()?.filter(Token::founds_region);
     let (own, home, is_admitted) = {
         let state = scheduler.state();
         if state.is_home() {

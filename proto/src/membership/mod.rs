@@ -34,6 +34,10 @@ const JOIN_PATIENCE: Duration = Duration::from_secs(30);
 const CALL_LIMIT: Duration = Duration::from_secs(10);
 
 impl Token {
+    pub fn founds_region(&self) -> bool {
+        !self.home.is_empty()
+    }
+
     pub fn to_text(&self) -> String {
         TOKEN_PREFIX.to_owned() + &BASE64_URL_SAFE_NO_PAD.encode(self.encode_to_vec())
     }
@@ -133,7 +137,7 @@ impl Member {
     ) -> Result<Arc<Self>> {
         let token = token.map(Token::from_text).transpose()?;
         ensure!(
-            token.iter().all(|token| token.region.is_empty()),
+            !token.as_ref().is_some_and(Token::founds_region),
             "that token founds a region; `mayfly node token` makes one for a node"
         );
         let mut credentials = match (Credentials::load(dir)?, &token) {

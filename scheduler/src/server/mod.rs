@@ -82,8 +82,14 @@ impl Running {
             Some(url) => Some(Bucket::open(url).await?),
             None => None,
         };
-        let charter = config.join.as_deref().map(Token::from_text).transpose()?;
-        let charter = charter.filter(|token| !token.region.is_empty());
+        let parsed = config.join.as_deref().map(Token::from_text).transpose()?;
+        if let (Some(Token { region, .. }), Some(wanted)) = (&parsed, &config.region) {
+            ensure!(
+                region.is_empty() || region == wanted.as_str(),
+                "the token is for the region {region}, and not for {wanted}"
+            );
+        }
+        let charter = parsed.filter(Token::founds_region);
         let token = config.join.as_deref().filter(|_| charter.is_none());
         if Credentials::load(dir)?.is_none() {
             ensure!(
@@ -176,7 +182,6 @@ impl Running {
 
 /// With a charter, which is a region's token, it has no key or tenant until the home's are copied.
 fn found(Config { dir, name, address, region, .. }: &Config, charter: Option<Token>) -> Result<()> {
-    let region = region.as_ref().map_or("", RegionName::as_str);
     let (authority, authority_key) = Authority::generate()?;
     let credentials = Credentials::new(authority, name)?;
     let founder = fleet::Member {
@@ -187,11 +192,6 @@ fn found(Config { dir, name, address, region, .. }: &Config, charter: Option<Tok
     };
     let secret = rand::random::<[u8; 32]>().to_vec().into();
     if let Some(charter) = charter {
-        ensure!(
-            region.is_empty() || region == charter.region,
-            "the token founds the region {}, and not {region}",
-            charter.region
-        );
         let mut state = State::without_tenants(secret, founder);
         state.found_further_region(charter);
         return establish(dir, credentials, authority_key, 1, 1, &state);
@@ -206,7 +206,7 @@ fn found(Config { dir, name, address, region, .. }: &Config, charter: Option<Tok
         ..Key::default()
     };
     let mut state = State::genesis(secret, founder, key);
-    state.name_region(region);
+    state.name_region(region.as_ref().map_or("", RegionName::as_str));
     establish(dir, credentials, authority_key, 1, 1, &state)?;
     tracing::info!("founded a fleet; its first API key is in {}", dir.join("admin.key").display());
     Ok(())

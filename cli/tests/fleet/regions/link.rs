@@ -18,8 +18,24 @@ fn names(user: &User) -> Vec<String> {
     column(&user.list("region list"), "name")
 }
 
+/// Returns the id of a batch of one, which the region's worker may not start.
+fn queue_task(regions: &mut Regions, region: &str) -> String {
+    let worker = regions.add_worker(region, 1, "");
+    regions.at(region).mayfly(&format!("node cordon {worker}")).ok();
+    regions.at(region).submit("", scripts(1, "true"))
+}
+
+/// From the file `backup`, as the region's next scheduler.
+fn restore(regions: &mut Regions, region: &str, name: &str, address: &str) {
+    let words =
+        format!("scheduler restore backup --dir {name} --name {name} --advertise {address}");
+    regions.at(region).mayfly(&words).in_folder(regions.path("")).ok();
+    regions.scheduler(region, "");
+    regions.bring_up(name);
+}
+
 fn address(regions: &Regions, region: &str) -> String {
-    regions.seen(region, region)["addresses"][0].as_str().unwrap().into()
+    regions.seen(region, region)["addresses"][0].as_str().unwrap_or_default().into()
 }
 
 /// Whether `us` answers a greeting, and an errand, that come from `eu`'s network with a certificate of
@@ -57,7 +73,7 @@ fn only_members_are_let_in_and_a_removed_region_stays_out() {
         assert!(regions.seen("eu", "ap-south-1")["round_trip_ms"].as_u64().unwrap() >= 40);
         assert!(!regions.path("eu-s1/admin.key").exists());
 
-        let batch = ap.submit("", scripts(1, "true"));
+        let batch = queue_task(regions, "ap-south-1");
         let (stem, suffix) = batch.split_once('-').unwrap();
         assert_eq!(suffix, "ap-south-1");
         ap.mayfly(&format!("batch cancel {batch}")).ok();
@@ -107,6 +123,20 @@ fn only_members_are_let_in_and_a_removed_region_stays_out() {
 fn a_token_founds_one_region_once_and_founding_can_be_repeated() {
     Regions::run(&["home"], |regions| {
         let home = regions.at("home");
+        let listening = regions.node("home-s1").words.clone();
+        let mut restart = |words: &str| {
+            regions.node("home-s1").stop(Signal::KILL);
+            regions.node("home-s1").words = words.into();
+            regions.bring_up("home-s1");
+            let listens = words.contains("--region-listen");
+            eventually("only a home that listens gives tokens", || {
+                (home.mayfly("region token eu").finish().status == Some(0)) == listens
+            });
+        };
+        restart(listening.split("--region-listen").next().unwrap());
+        restart(&listening);
+        home.mayfly("scheduler backup backup").in_folder(regions.path("")).ok();
+
         let (token, expired) =
             (regions.token("eu"), home.mayfly("region token eu --lifetime 1ms").word());
         let ports = regions.scheduler("eu", "").words.clone();
@@ -116,10 +146,14 @@ fn a_token_founds_one_region_once_and_founding_can_be_repeated() {
             founder.start();
             founder.fails_with(words);
         };
-        refuse(format!("--region ap --join {token}"), "founds the region eu");
+        refuse(format!("--region ap --join {token}"), "is for the region eu");
         refuse(format!("--join {expired}"), "expired");
         refuse(String::new(), "pass --join");
-        refuse(format!("--region ap --join {token}"), "can't be renamed");
+        refuse("--region ap".into(), "can't be renamed");
+        refuse(
+            format!("--region eu --join {}", home.mayfly("node token --scheduler").word()),
+            "is for the region home",
+        );
 
         // It dies before the home's answer, and is started again with the same words.
         regions.cut("home", "eu");
@@ -134,13 +168,25 @@ fn a_token_founds_one_region_once_and_founding_can_be_repeated() {
         let twin = regions.scheduler("twin", &format!("--join {token}"));
         twin.start();
         twin.fails_with("expired or used");
-        assert!(!home.submit("", scripts(1, "true")).contains('-'));
+        assert!(!queue_task(regions, "home").contains('-'));
 
         regions.cut("home", "eu");
         regions.node("eu-s1").stop(Signal::KILL);
         regions.bring_up("eu-s1");
         regions.await_seen("eu", "home", "unreachable");
-        assert!(regions.at("eu").submit("", scripts(1, "true")).ends_with("-eu"));
+        regions.at("eu").mayfly("node token").ok();
+
+        // The home comes back elsewhere, from a backup that is older than `eu`.
+        regions.heal();
+        regions.node("home-s1").stop(Signal::KILL);
+        restore(regions, "home", "home-s2", "127.77.0.2:7071");
+        regions.await_linked(&["home"]);
+        eventually("it has moved", || address(regions, "home") == "10.77.0.2:7073");
+        assert_eq!(names(&regions.at("home")), ["home"]);
+        regions.node("eu-s1").stop(Signal::KILL);
+        regions.node("eu-s1").words = format!("{ports} --join {}", regions.token("eu"));
+        regions.bring_up("eu-s1");
+        regions.await_linked(&["home", "eu"]);
     });
 }
 
@@ -172,17 +218,21 @@ fn links_follow_partitions_schedulers_and_a_restore() {
         regions.at("eu").mayfly("node remove eu-s1").ok();
         addresses(regions, "ap", &["10.77.1.2:7073", "10.77.1.3:7073"]);
 
+        regions.node(&third).stop(Signal::KILL);
+        regions.node(&third).words = regions
+            .node(&third)
+            .words
+            .replace("10.77.1.3:7073", "0.0.0.0:7074 --region-advertise 10.77.1.9:7074");
+        regions.bring_up(&third);
+        addresses(regions, "ap", &["10.77.1.2:7073", "10.77.1.9:7074"]);
+
         regions.at("eu").mayfly("scheduler backup backup").in_folder(regions.path("")).ok();
         regions.node(&second).stop(Signal::KILL);
         regions.await_seen("ap", "eu", "leaderless");
         regions.node(&third).stop(Signal::KILL);
         regions.await_seen("ap", "eu", "unreachable");
 
-        let restore =
-            "scheduler restore backup --dir eu-s4 --name eu-s4 --advertise 127.77.1.4:7071";
-        regions.at("eu").mayfly(restore).in_folder(regions.path("")).ok();
-        regions.scheduler("eu", "--region eu --region-advertise 10.77.1.4:7073");
-        regions.bring_up("eu-s4");
+        restore(regions, "eu", "eu-s4", "127.77.1.4:7071");
         for from in ["us", "ap"] {
             addresses(regions, from, &["10.77.1.4:7073"]);
         }
@@ -198,5 +248,5 @@ fn a_local_fleet_has_regions() {
     let env = fs::read_to_string(fleet.path("region-b/env")).unwrap();
     let url = env.lines().find_map(|line| line.strip_prefix("export MAYFLY_URL=")).unwrap();
     let b = User { urls: url.into(), ..fleet.admin() };
-    assert!(b.submit("", scripts(1, "true")).ends_with("-b"));
+    row(&b.list("region list"), json!({"name": "b", "local": true, "home": false}));
 }
