@@ -40,7 +40,8 @@ impl Mayfly for Gateway {
 
     async fn choose_region(&self, request: Request<ChoiceRequest>) -> Answer<Choice> {
         let (metadata, _, request) = request.into_parts();
-        let caller = self.writer(&metadata, Scope::Read).await?;
+        let needed = if request.only_find { Scope::Read } else { Scope::Run };
+        let caller = self.writer(&metadata, needed).await?;
         Ok(Response::new(Choice { region: self.choose_region(&caller, &metadata, request).await? }))
     }
 
