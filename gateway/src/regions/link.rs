@@ -24,6 +24,9 @@ use tonic::metadata::MetadataMap;
 /// Calls in flight outlast a silence that already turns new ones away, and fail after these two.
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(8);
+/// Far above any head that a gateway lets in, with its URL twice over. One that is too large ends the
+/// connection, which every tenant shares.
+pub(super) const MAX_HEAD_BYTES: u32 = 512 << 10;
 
 #[derive(Clone)]
 pub struct Link {
@@ -63,6 +66,7 @@ impl Link {
         http.timer(TokioTimer::new())
             .keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT)
+            .max_header_list_size(MAX_HEAD_BYTES)
             .max_frame_size(net::MAX_FRAME)
             .initial_stream_window_size(net::STREAM_WINDOW)
             .initial_connection_window_size(net::CONNECTION_WINDOW);

@@ -18,6 +18,7 @@ use tonic::body::Body;
 use tonic::service::Routes;
 use tower::ServiceExt;
 
+use super::link::MAX_HEAD_BYTES;
 use super::neighbour::Neighbour;
 use crate::Gateway;
 use crate::listener::{ACCEPT_PAUSE, Front, http};
@@ -25,6 +26,8 @@ use crate::listener::{ACCEPT_PAUSE, Front, http};
 const OWN_SERVICES: &str = "/mayfly.regions.v1.";
 const JOIN_PATH: &str = "/mayfly.regions.v1.Admission/Join";
 const MAX_JOIN_BYTES: usize = 8 << 10;
+/// More end the link, and one client that quits may leave many that have only just been sent.
+const MAX_ABANDONED_CALLS: usize = 100_000;
 
 /// An extension of every request that has come from another region, and of no other.
 #[derive(Clone)]
@@ -77,7 +80,12 @@ impl Port {
         let caller = members
             .into_iter()
             .find(|member| shown.is_some_and(|shown| member.transport.is_scheduler(shown)));
-        let (port, member, http) = (Arc::clone(&self), caller.clone(), http());
+        let (port, member, mut http) = (Arc::clone(&self), caller.clone(), http());
+        if caller.is_some() {
+            http.http2()
+                .max_header_list_size(MAX_HEAD_BYTES)
+                .max_pending_accept_reset_streams(MAX_ABANDONED_CALLS);
+        }
         let route =
             service_fn(move |request| Arc::clone(&port).route(request, member.clone(), from));
         let connection = http.serve_connection_with_upgrades(TokioIo::new(stream), route);

@@ -16,11 +16,12 @@ use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::format::tour_change::Change;
 use mayfly_scheduler::format::{StartRollout, TourChange};
 use tonic::metadata::MetadataMap;
-use tonic::{Request, Status};
+use tonic::{Code, Request, Status};
 
 pub use self::tour::lead_tours;
 use crate::Gateway;
 use crate::auth::Caller;
+use crate::regions::route::unsent;
 
 /// What the id of a rollout across regions starts with.
 const TOUR: char = 't';
@@ -139,7 +140,7 @@ impl Gateway {
         if !self.spans_regions(metadata) {
             return own;
         }
-        // The latest of the two. With the home out of reach, this region's own can still be steered.
+        let is_under_way = self.scheduler.state().records.rollout_under_way().is_some();
         let is_later = |tour: &Rollout| {
             own.iter().all(|own| {
                 own.id == self.leg_id(&tour.id) || own.started_unix_ms < tour.started_unix_ms
@@ -147,6 +148,14 @@ impl Gateway {
         };
         match at_holder().await {
             Ok(tour) if tour.id.starts_with(TOUR) && is_later(&tour) => Ok(tour),
+            // One that has ended here may be older than the one that the caller means.
+            Err(status) if status.code() != Code::NotFound && !is_under_way => {
+                let (region, cause) =
+                    (self.scheduler.state().region().to_owned(), status.message());
+                let advice =
+                    format!("{cause}; for this region's own rollout, pass --region {region}");
+                Err(unsent(Status::new(status.code(), advice)))
+            }
             _ => own,
         }
     }

@@ -12,7 +12,7 @@ use mayfly_proto::types::Role;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Cluster, Fleet, Regions, User, column, eventually, row, scripts};
+use crate::harness::{Cluster, Fleet, Regions, User, column, curl, eventually, row, scripts};
 
 fn names(user: &User) -> Vec<String> {
     column(&user.list("region list"), "name")
@@ -79,6 +79,12 @@ fn only_members_are_let_in_and_a_removed_region_stays_out() {
         ap.mayfly(&format!("batch cancel {batch}")).ok();
         assert!(!ap.list(&format!("audit --id {stem}-0-{suffix}")).is_empty());
         assert!(ap.list(&format!("audit --id {stem}-1-{suffix}")).is_empty());
+
+        // A head that the public port takes must not be too much for the link.
+        let (host, large) = ("Host:80-s1-eu.localhost", "x".repeat(100 << 10));
+        let [there, forwarded] =
+            [&eu, &us].map(|user| curl(&format!("-H {host} -H Large:{large} {}", user.urls)));
+        assert_eq!(forwarded.body, there.body);
 
         let (member, stranger) = (regions.path("eu-s1"), Cluster::start(1, ""));
         assert_eq!(is_answered(regions, &member, Some(Role::Scheduler)), [true, false]);

@@ -87,6 +87,8 @@ fn a_rollout_takes_regions_in_order_through_a_partition_and_a_restart() {
             status(&us)["reason"].as_str().unwrap().starts_with("at ap")
         });
         us.mayfly("rollout cancel").ok();
+        regions.await_seen("ap", "us", "unreachable");
+        ap.mayfly("rollout rollback").refused("pass --region ap");
         // Meanwhile a region can go ahead by itself.
         ap.mayfly(&format!("{start} --region ap --watch")).ok();
         regions.heal();

@@ -12,6 +12,7 @@ mod forward;
 mod grpc;
 mod rest;
 
+pub use self::forward::unsent;
 use std::ops::ControlFlow;
 
 use hyper::{HeaderMap, Request, Response};

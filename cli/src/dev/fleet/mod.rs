@@ -1,5 +1,7 @@
 //! A fleet on loopback. Its nodes join in the same way as any other's.
 
+mod regions;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -20,6 +22,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+pub use self::regions::region_dir;
 use super::node::Node;
 use crate::daemon::scheduler::PUBLIC_ADDRESS_FILE;
 use crate::daemon::upstream::UpstreamOptions;
@@ -122,10 +125,6 @@ async fn grant_all(client: &Client) -> Result<()> {
     Ok(())
 }
 
-pub fn region_dir(dir: &Path, region: &RegionName) -> PathBuf {
-    dir.join(format!("region-{region}"))
-}
-
 impl Fleet {
     pub fn new(dir: &Path) -> Result<Self> {
         durable::make_private_folder(dir)?;
@@ -189,45 +188,6 @@ impl Fleet {
     /// Returns once every node is ready. A folder from an earlier run keeps its schedulers.
     pub async fn start(&mut self, shape: &Shape) -> Result<Config> {
         self.start_one(shape, None).await
-    }
-
-    /// The same for each region. The first is the home.
-    pub async fn start_regions(
-        &mut self,
-        shape: &Shape,
-        names: &[RegionName],
-    ) -> Result<Vec<Config>> {
-        let mut configs = Vec::new();
-        for (place, name) in names.iter().enumerate() {
-            ensure!(!names[..place].contains(name), "the region {name} is named twice");
-            durable::make_private_folder(&region_dir(&self.dir, name))?;
-            self.region = Some(name.clone());
-            configs.push(self.start_one(shape, configs.first()).await?);
-        }
-        for config in &configs {
-            let client = Client::new(config)?;
-            let is_linked = async || {
-                let regions = client.list_regions().await?;
-                let sees = |name: &RegionName| {
-                    regions.iter().any(|one| one.name == name.as_str() && one.has_leader)
-                };
-                Ok(names.iter().all(sees))
-            };
-            self.wait_until(is_linked).await?;
-        }
-        Ok(configs)
-    }
-
-    /// With none, the home has this region already.
-    async fn charter(&mut self, home: &Config) -> Result<Option<String>> {
-        let (home, name) = (Client::new(home)?, self.region.clone().expect("it has a home"));
-        let invite = async {
-            if home.list_regions().await?.iter().any(|listed| listed.name == name.as_str()) {
-                return Ok(None);
-            }
-            Ok(Some(home.create_region_token(&name, None).await?))
-        };
-        self.unless_a_node_fails(invite).await?
     }
 
     async fn start_one(&mut self, shape: &Shape, home: Option<&Config>) -> Result<Config> {
