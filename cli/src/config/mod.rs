@@ -29,6 +29,7 @@ type Settings = BTreeMap<String, Setting>;
 type Variables = BTreeMap<OsString, OsString>;
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct ConfigOptions {
     /// A TOML file whose keys are these options' names. MAYFLY_ROLE_NAME, such as
     /// MAYFLY_WORKER_CACHE_SIZE, overrides a key, and a flag overrides both
@@ -76,8 +77,12 @@ fn merge(daemon: &Command, words: &[OsString], variables: &Variables) -> Result<
 }
 
 fn from_flags(daemon: &Command, words: &[OsString]) -> Option<Settings> {
-    let lenient =
-        Command::new("").no_binary_name(true).args(daemon.get_arguments().map(option::alone));
+    // Values are judged later, with all the rest.
+    let unjudged = |arg| match option::alone(arg) {
+        switch if option::is_switch(arg) => switch,
+        other => other.value_parser(clap::value_parser!(OsString)),
+    };
+    let lenient = Command::new("").no_binary_name(true).args(daemon.get_arguments().map(unjudged));
     let matches = lenient.disable_help_flag(true).try_get_matches_from(words).ok()?;
     let given = daemon.get_arguments().filter_map(|arg| {
         let id = arg.get_id().as_str();
