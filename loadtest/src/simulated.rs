@@ -82,7 +82,8 @@ fn ended(attempt: Attempt, output: Bytes) -> Ended {
 
 impl Worker {
     fn pools(&self) -> Option<Pools> {
-        Some(Pools { pools: vec![Pool { spec: Some(self.kind.clone()), ready: SLOTS }] })
+        let pools = vec![Pool { spec: Some(self.kind.clone()), ready: SLOTS }];
+        Some(Pools { pools, ..Pools::default() })
     }
 
     fn finish(&self, tasks: Vec<(Attempt, Bytes)>) {
