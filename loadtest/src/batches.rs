@@ -1,14 +1,13 @@
 //! How fast three replicas take a batch from submission to results, and in how much memory.
 
-use std::time::{Duration, Instant};
-
 use anyhow::Result;
 
 use crate::cluster::{Cluster, REPLICAS};
 use crate::measure::Measure;
 use crate::work;
 
-const TARGET_RATE: f64 = 35_000.0;
+const TARGET_RATE: f64 = 50_000.0;
+const MOST_GROWTH: f64 = 1.5;
 const MEMORY_LIMIT_MIB: f64 = 512.0;
 
 #[derive(clap::Args)]
@@ -25,10 +24,7 @@ pub async fn run(args: &Args) -> Result<Vec<Measure>> {
     let workers = cluster.add_workers(None, "worker", args.workers, 0).await?;
     let client = cluster.client(0..REPLICAS)?;
 
-    let began = Instant::now();
-    let batch = work::create_batch(&client, args.tasks).await?;
-    tokio::try_join!(work::upload(&client, &batch), work::collect(&client, &batch))?;
-    let rate = f64::from(args.tasks) / began.elapsed().as_secs_f64();
+    let rate = f64::from(args.tasks) / work::time_batch(&client, args.tasks).await?.as_secs_f64();
 
     // Connections' buffers reach their full size in the first of these, whatever the count of tasks.
     let (mut queued, mut after) = (0.0_f64, Vec::new());
@@ -36,10 +32,10 @@ pub async fn run(args: &Args) -> Result<Vec<Measure>> {
         workers.tell("hold")?;
         let batch = work::create_batch(&client, args.tasks).await?;
         work::upload(&client, &batch).await?;
-        queued = queued.max(at_rest(&cluster).await?);
+        queued = queued.max(cluster.memory_at_rest_mib().await?);
         workers.tell("go")?;
         work::collect(&client, &batch).await?;
-        after.push(at_rest(&cluster).await?);
+        after.push(cluster.memory_at_rest_mib().await?);
     }
 
     Ok(vec![
@@ -53,7 +49,20 @@ pub async fn run(args: &Args) -> Result<Vec<Measure>> {
     ])
 }
 
-async fn at_rest(cluster: &Cluster) -> Result<f64> {
-    tokio::time::sleep(Duration::from_secs(3)).await;
-    cluster.memory_mib("VmRSS")
+/// What a task costs at this size, and with ten times the workers and ten times the tasks.
+pub async fn scale(args: &Args) -> Result<Vec<Measure>> {
+    let cost = async |times: u16| {
+        let (cluster, tasks) = (Cluster::start(Vec::new()).await?, args.tasks * u32::from(times));
+        let workers = args.workers * usize::from(times);
+        let _workers = cluster.add_workers(None, "worker", workers, 0).await?;
+        let took = work::time_batch(&cluster.client(0..REPLICAS)?, tasks).await?;
+        anyhow::Ok((took.as_secs_f64() * 1e6 / f64::from(tasks), cluster.memory_mib("VmHWM")?))
+    };
+    let ((small_us, small_mib), (large_us, large_mib)) = (cost(1).await?, cost(10).await?);
+    Ok(vec![
+        Measure::new("scale/ten-times/per-task_us", large_us)
+            .against(small_us)
+            .at_most(small_us * MOST_GROWTH),
+        Measure::new("scale/ten-times/replica-memory/peak_mib", large_mib).against(small_mib),
+    ])
 }

@@ -14,10 +14,13 @@ use mayfly_worker::agent::Agent;
 use mayfly_worker::factory::{Factory, Vm};
 use mayfly_worker::image::Root;
 use mayfly_worker::{Emulation, Worker};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::start::{ECHO, SETTLE};
+use crate::dev::Driver;
+use crate::pools::SETTLE;
+use crate::timed::ECHO;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,9 +44,10 @@ pub struct ByHand {
 }
 
 impl ByHand {
-    pub fn start(emulate: bool) -> Result<Self> {
+    pub fn start(driver: Driver) -> Result<Self> {
         let dir = crate::scratch()?;
-        let mut process = command("by-hand", dir.path(), emulate)?.stdin(Stdio::piped()).spawn()?;
+        let mut process =
+            command(&["by-hand"], dir.path(), driver)?.stdin(Stdio::piped()).spawn()?;
         let answers = BufReader::new(process.stdout.take().context("it is piped")?).lines();
         Ok(Self { process, answers, _dir: dir })
     }
@@ -61,10 +65,17 @@ impl Drop for ByHand {
 }
 
 /// A copy of this program that takes these [`Args`], and answers on a pipe.
-pub fn command(name: &str, dir: &Path, emulate: bool) -> Result<Command> {
+fn command(words: &[&str], dir: &Path, driver: Driver) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.arg(name).arg(dir).args(emulate.then_some("--emulate")).stdout(Stdio::piped());
+    command.args(words).arg(dir).args(driver.option()).stdout(Stdio::piped());
     Ok(command)
+}
+
+/// Reads what a hidden subcommand prints.
+pub fn take<T: DeserializeOwned>(words: &[&str], driver: Driver) -> Result<T> {
+    let dir = crate::scratch()?;
+    let output = command(words, dir.path(), driver)?.spawn()?.wait_with_output()?;
+    serde_json::from_slice(&output.stdout).context("the baseline has failed")
 }
 
 pub fn main(
@@ -113,8 +124,8 @@ async fn straight(vm: &Vm) -> Result<Duration> {
 }
 
 /// Returns when its first output came.
-async fn echo(vm: &Vm) -> Result<Instant> {
-    let finished = vm.agent.run_to_end(Agent::own_command(&ECHO)?).await?;
+pub async fn echo(vm: &Vm) -> Result<Instant> {
+    let finished = vm.agent.run_to_end(Agent::own_command(ECHO.argv)?).await?;
     finished
         .first_output
         .filter(|_| finished.has_succeeded())

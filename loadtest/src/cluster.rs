@@ -176,6 +176,20 @@ impl Cluster {
         Ok(process)
     }
 
+    pub async fn memory_at_rest_mib(&self) -> Result<f64> {
+        sleep(Duration::from_secs(3)).await;
+        self.memory_mib("VmRSS")
+    }
+
+    /// How many times a replica has become the leader, by their logs.
+    pub fn elections(&self) -> Result<usize> {
+        let count = |replica| {
+            let log = fs::read_to_string(self.dir.path().join(format!("{replica}.log")))?;
+            Ok(log.matches("leading in term").count())
+        };
+        (0..REPLICAS).map(count).sum()
+    }
+
     /// The largest among the replicas.
     pub fn memory_mib(&self, field: &str) -> Result<f64> {
         self.replicas

@@ -8,8 +8,35 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mayfly_client::Config;
+use mayfly_proto::types::Isolation;
+use mayfly_worker::host;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
+
+#[derive(Clone, Copy, Default, clap::Args)]
+pub struct Driver {
+    /// Use QEMU even where KVM is usable
+    #[arg(long)]
+    emulate: bool,
+}
+
+impl Driver {
+    pub fn is_emulated(self) -> bool {
+        self.emulate || host::kvm_problem().is_some()
+    }
+
+    pub fn option(self) -> Option<&'static str> {
+        self.is_emulated().then_some("--emulate")
+    }
+
+    pub fn name(self) -> &'static str {
+        Self::name_of(if self.is_emulated() { Isolation::Emulated } else { Isolation::Firecracker })
+    }
+
+    pub fn name_of(isolation: Isolation) -> &'static str {
+        if isolation == Isolation::Emulated { "qemu" } else { "firecracker" }
+    }
+}
 
 pub struct Dev {
     pub config: Config,
@@ -18,13 +45,14 @@ pub struct Dev {
 }
 
 impl Dev {
-    pub fn start(args: &[&str]) -> Result<Self> {
+    pub fn start(driver: Driver, args: &[&str]) -> Result<Self> {
         let dir = crate::scratch()?;
         let mut command = Command::new(crate::mayfly()?);
         command
             .args(["dev", "--lifeline", "--dir"])
             .arg(dir.path())
             .args(args)
+            .args(driver.option())
             .stdin(Stdio::piped());
         let mut process =
             command.spawn().context("can't start the `mayfly` beside this program")?;

@@ -6,15 +6,16 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use mayfly_client::{Client, Event, Input};
+use mayfly_client::{Client, Config, Event, Input};
 use mayfly_proto::id::SandboxId;
 use mayfly_proto::types::{Command, Profile, Spec};
-use mayfly_worker::host;
+use reqwest::Certificate;
 use serde_json::{Value, json};
 
-use crate::dev::Dev;
-use crate::measure::{Measure, Samples};
-use crate::start::until_warm;
+use crate::dev::{Dev, Driver};
+use crate::measure::Measure;
+use crate::pools::{USUAL_POOL, until_warm};
+use crate::samples::Samples;
 
 const MOST_ADDED_MS: f64 = 2.0;
 const WARM_UP: usize = 2;
@@ -26,9 +27,8 @@ pub struct Args {
     /// Through each API
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
-    /// Use QEMU even where KVM is usable
-    #[arg(long)]
-    emulate: bool,
+    #[command(flatten)]
+    driver: Driver,
 }
 
 struct Sample {
@@ -39,24 +39,20 @@ struct Sample {
 }
 
 pub fn run(args: &Args) -> Result<Vec<Measure>> {
-    let emulate = args.emulate || host::kvm_problem().is_some();
     // One VM of the default kind, and one of the root profile once that has been asked for.
-    let dev = Dev::start(&Vec::from_iter(
-        ["--pool=1"].into_iter().chain(emulate.then_some("--emulate")),
-    ))?;
+    let dev = Dev::start(args.driver, &["--pool=1"])?;
     let mut samples: [Vec<Sample>; 2] = Default::default();
     crate::block_on(async {
-        let (client, http) =
-            (Client::new(&dev.config)?, reqwest::Client::builder().no_proxy().build()?);
+        let (client, api) = (Client::new(&dev.config)?, Api::new(&dev.config)?);
         let first = client.create_sandbox(spec(), None, None).await?;
         client.kill_sandbox(&first.id.parse()?).await?;
         for round in 0..usize::from(args.samples) + WARM_UP {
             // Neither always follows the other.
             for which in [round % 2, 1 - round % 2] {
-                until_warm(&client).await?;
+                until_warm(&client, USUAL_POOL).await?;
                 let began = Instant::now();
                 let (id, create) = match which {
-                    0 => through_e2b(&http, &dev, began).await?,
+                    0 => api.echo(began).await?,
                     _ => through_grpc(&client, began).await?,
                 };
                 let whole = began.elapsed();
@@ -73,11 +69,11 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
         anyhow::Ok(())
     })?;
 
-    let prefix = if emulate { "e2b/qemu" } else { "e2b/firecracker" };
+    let prefix = format!("e2b/{}", args.driver.name());
     let [e2b, grpc] = samples.each_ref().map(|samples| &samples[WARM_UP..]);
     let compare = |name: &str, part: fn(&Sample) -> Duration| {
         let [own, baseline] =
-            [e2b, grpc].map(|all| Samples(all.iter().map(part).collect()).percentile_ms(50));
+            [e2b, grpc].map(|all| Samples::from_iter(all.iter().map(part)).percentile_ms(50.0));
         Measure::new(format!("{prefix}/{name}/p50_ms"), own).against(baseline)
     };
     let outside = |sample: &Sample| sample.whole.saturating_sub(sample.running);
@@ -134,37 +130,53 @@ async fn through_grpc(client: &Client, began: Instant) -> Result<(SandboxId, Dur
     }
 }
 
-/// The SDK's two requests, without the SDK, so that only the server's cost counts.
-async fn through_e2b(
-    http: &reqwest::Client,
-    dev: &Dev,
-    began: Instant,
-) -> Result<(SandboxId, Duration)> {
-    let url = &dev.config.urls;
-    let request = http.post(format!("{url}/v2/sandboxes")).header("X-API-Key", &dev.config.key);
-    let request = request.json(&json!({"templateID": "base", "timeout": LIFETIME.as_secs()}));
-    let sandbox: Value = request.send().await?.json().await?;
-    let create = began.elapsed();
-    let field =
-        |name| sandbox[name].as_str().with_context(|| format!("no sandbox was made: {sandbox}"));
+/// The SDK's requests, without the SDK, so that only the server's cost counts.
+pub struct Api {
+    http: reqwest::Client,
+    url: String,
+    key: String,
+}
 
-    let start = json!({"process": {"cmd": ECHO[0], "args": ECHO[1..]}, "stdin": false}).to_string();
-    let envelope =
-        [&[0][..], &u32::try_from(start.len())?.to_be_bytes(), start.as_bytes()].concat();
-    let request = http
-        .post(format!("{url}/process.Process/Start"))
-        .header("Content-Type", "application/connect+json")
-        .header("E2b-Sandbox-Id", field("sandboxID")?)
-        .header("E2b-Sandbox-Port", "49983")
-        .header("X-Access-Token", field("envdAccessToken")?);
-    let events = request.body(envelope).send().await?.bytes().await?;
-    let events = String::from_utf8_lossy(&events);
-    // That is the output in base64.
-    ensure!(
-        events.contains("aGkK") && events.contains("\"end\""),
-        "a sample went wrong: {events:?}"
-    );
-    Ok((field("sandboxID")?.parse()?, create))
+impl Api {
+    pub fn new(config: &Config) -> Result<Self> {
+        let url = config.urls.split(',').next().unwrap_or_default().to_owned();
+        let mut http = reqwest::Client::builder().no_proxy();
+        if let Some(file) = &config.authority {
+            http = http.tls_certs_only(Certificate::from_pem_bundle(&std::fs::read(file)?)?);
+        }
+        Ok(Self { http: http.build()?, url, key: config.key.clone() })
+    }
+
+    /// Like [`through_grpc`].
+    pub async fn echo(&self, began: Instant) -> Result<(SandboxId, Duration)> {
+        let Self { http, url, key } = self;
+        let request = http.post(format!("{url}/v2/sandboxes")).header("X-API-Key", key);
+        let request = request.json(&json!({"templateID": "base", "timeout": LIFETIME.as_secs()}));
+        let sandbox: Value = request.send().await?.json().await?;
+        let create = began.elapsed();
+        let field = |name| {
+            sandbox[name].as_str().with_context(|| format!("no sandbox was made: {sandbox}"))
+        };
+
+        let start =
+            json!({"process": {"cmd": ECHO[0], "args": ECHO[1..]}, "stdin": false}).to_string();
+        let envelope =
+            [&[0][..], &u32::try_from(start.len())?.to_be_bytes(), start.as_bytes()].concat();
+        let request = http
+            .post(format!("{url}/process.Process/Start"))
+            .header("Content-Type", "application/connect+json")
+            .header("E2b-Sandbox-Id", field("sandboxID")?)
+            .header("E2b-Sandbox-Port", "49983")
+            .header("X-Access-Token", field("envdAccessToken")?);
+        let events = request.body(envelope).send().await?.bytes().await?;
+        let events = String::from_utf8_lossy(&events);
+        // That is the output in base64.
+        ensure!(
+            events.contains("aGkK") && events.contains("\"end\""),
+            "a sample went wrong: {events:?}"
+        );
+        Ok((field("sandboxID")?.parse()?, create))
+    }
 }
 
 #[cfg(test)]

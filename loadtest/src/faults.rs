@@ -11,8 +11,9 @@ use rustix::process::Signal;
 use tokio::time::sleep;
 
 use crate::cluster::{Cluster, Process, REPLICAS};
-use crate::measure::{Measure, Samples};
+use crate::measure::Measure;
 use crate::network::Host;
+use crate::samples::Samples;
 use crate::work;
 
 const TARGET_MS: f64 = 1000.0;
@@ -59,10 +60,10 @@ pub async fn run(args: &Args) -> Result<Vec<Measure>> {
     ] {
         let mut outages = Samples::default();
         for round in 0..args.rounds {
-            outages.0.push(trial.round(fault, round).await?);
+            outages.add(trial.round(fault, round).await?);
         }
         let worst =
-            Measure::new(format!("faults/{name}/longest-outage_ms"), outages.percentile_ms(100));
+            Measure::new(format!("faults/{name}/longest-outage_ms"), outages.percentile_ms(100.0));
         let is_of_the_leader = !matches!(fault, Fault::RestartAll | Fault::KillWorkers);
         measures.push(if is_of_the_leader { worst.at_most(TARGET_MS) } else { worst });
     }

@@ -3,19 +3,28 @@
 mod batches;
 mod by_hand;
 mod cluster;
+mod crowds;
 mod dev;
 mod e2b;
 mod egress;
 mod etcd;
 mod faults;
+mod load;
 mod measure;
+mod miss;
 mod network;
+mod nomad;
+mod overload;
+mod plot;
+mod pools;
 mod python;
 mod rollout;
+mod samples;
 mod sandboxes;
 mod simulated;
 mod singles;
 mod start;
+mod timed;
 mod work;
 
 use std::path::PathBuf;
@@ -24,6 +33,9 @@ use anyhow::Result;
 use clap::Parser;
 
 use self::measure::Measure;
+
+const ALL: &str =
+    "load start miss crowds batches scale singles overload faults egress sandboxes python e2b";
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -36,16 +48,29 @@ struct Cli {
     /// Print a JSON array
     #[arg(long, global = true, overrides_with = "json")]
     json: bool,
+    /// Also draw the latencies, as SVG
+    #[arg(long, global = true, value_name = "FILE")]
+    plot: Option<PathBuf>,
 }
 
 #[derive(clap::Subcommand)]
 enum Suite {
     /// Every suite that needs no file, at its default size
     All,
-    /// From a request to the first output, on real VMs
+    /// Open-loop load through each interface, here or on a fleet that already runs
+    Load(load::Args),
+    /// From a request to the first output, on real VMs; it takes root or sudo
     Start(start::Args),
+    /// The same when the pool is empty
+    Miss(miss::Args),
+    /// A burst of real VMs, and how many a second one host sustains
+    Crowds(crowds::Args),
     /// Throughput and memory of three replicas, with simulated workers
     Batches(batches::Args),
+    /// What a task costs with ten times those workers and tasks
+    Scale(batches::Args),
+    /// Ten times what the fleet can run, and readers that stall, with simulated workers
+    Overload(overload::Args),
     /// Single submissions from many clients, against etcd
     Singles(singles::Args),
     /// How soon service is back after each kind of fault
@@ -67,38 +92,55 @@ enum Suite {
     #[command(hide = true)]
     ByHand(by_hand::Args),
     #[command(hide = true)]
+    CrowdBaseline {
+        vms: u16,
+        #[command(flatten)]
+        args: by_hand::Args,
+    },
+    #[command(hide = true)]
     Workers(simulated::Args),
 }
 
 fn main() -> Result<()> {
-    let Cli { suite, json } = Cli::parse();
+    let Cli { suite, json, plot } = Cli::parse();
     let words: Vec<_> = std::env::args().skip(1).collect();
     match suite {
         Suite::ByHand(args) => by_hand::main(&args, by_hand::serve),
         Suite::ChannelBaseline(args) => by_hand::main(&args, sandboxes::baseline::print_channels),
         Suite::SnapshotBaseline(args) => by_hand::main(&args, sandboxes::baseline::print_snapshot),
+        Suite::CrowdBaseline { vms, args } => {
+            by_hand::main(&args, async |factory| crowds::print_baseline(factory, vms).await)
+        }
         Suite::Workers(args) => block_on(simulated::main(&args)),
-        suite => measure::print(&run(suite, &words)?, json),
+        suite => {
+            let measures = run(suite, &words)?;
+            measure::print(&measures, json)?;
+            plot.map_or(Ok(()), |file| plot::draw(&measures, &file))
+        }
     }
 }
 
 /// `words` are the arguments that name `suite`.
 fn run(suite: Suite, words: &[String]) -> Result<Vec<Measure>> {
     match suite {
-        Suite::Start(args) => start::run(&args),
+        Suite::Load(args) => load::run(&args),
+        Suite::Start(args) => network::isolated_with_vms(words, || start::run(&args)),
+        Suite::Miss(args) => miss::run(&args),
+        Suite::Crowds(args) => crowds::run(&args),
         Suite::E2b(args) => e2b::run(&args),
         Suite::Python(args) => python::run(&args, words),
         Suite::Rollout(args) => rollout::run(&args),
         Suite::Batches(args) => network::isolated(words, || block_on(batches::run(&args))),
+        Suite::Scale(args) => network::isolated(words, || block_on(batches::scale(&args))),
+        Suite::Overload(args) => network::isolated(words, || block_on(overload::run(&args))),
         Suite::Singles(args) => network::isolated(words, || block_on(singles::run(&args))),
         Suite::Faults(args) => network::isolated(words, || block_on(faults::run(&args))),
         Suite::Egress(args) => network::isolated_with_vms(words, || egress::run(&args)),
         Suite::Sandboxes(args) => network::isolated_with_vms(words, || sandboxes::run(&args)),
         _ => {
             let each =
-                ["start", "batches", "singles", "faults", "egress", "sandboxes", "python", "e2b"]
-                    .map(|name| run(Cli::parse_from(["", name]).suite, &[name.into()]));
-            Ok(each.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+                ALL.split(' ').map(|name| run(Cli::parse_from(["", name]).suite, &[name.into()]));
+            Ok(each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
         }
     }
 }

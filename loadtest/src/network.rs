@@ -35,7 +35,7 @@ pub fn isolated_with_vms(
     let mut unshare = Command::new("unshare");
     if !geteuid().is_root() {
         unshare = Command::new("sudo");
-        unshare.arg(format!("--preserve-env=HOME,XDG_CACHE_HOME,{INSIDE}")).arg("unshare");
+        unshare.arg(format!("--preserve-env=PATH,HOME,XDG_CACHE_HOME,{INSIDE}")).arg("unshare");
     }
     isolate(unshare, args, suite)
 }
@@ -59,6 +59,11 @@ fn isolate(
     let output = copy.output().context("can't run unshare")?;
     ensure!(output.status.success(), "the suite has failed");
     Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+pub fn require_isolation() -> Result<()> {
+    ensure!(std::env::var_os(INSIDE).is_some(), "this would use the machine's own network");
+    Ok(())
 }
 
 /// In a process's namespace, or else here.
@@ -101,7 +106,7 @@ impl Host {
     }
 
     fn linked_to(peer: Option<u32>, number: u8) -> Result<Self> {
-        ensure!(std::env::var_os(INSIDE).is_some(), "this would change the machine's own network");
+        require_isolation()?;
         let mut holder = Command::new("unshare");
         holder
             .args(["--net", "sh", "-c", "echo; exec cat"])

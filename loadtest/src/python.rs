@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mayfly_client::Config;
 
 use crate::cluster::{Cluster, REPLICAS};
-use crate::measure::{Measure, Samples};
+use crate::measure::Measure;
+use crate::samples::Samples;
 use crate::{network, work};
 
 const TARGET_RATE: f64 = 10_000.0;
@@ -48,19 +49,16 @@ async fn measure(args: &Args) -> Result<Vec<Measure>> {
 
     let (mut rust, mut python) = (Samples::default(), KINDS.map(|_| Samples::default()));
     for _ in 0..ROUNDS {
-        let began = Instant::now();
-        let batch = work::create_batch(&client, args.tasks).await?;
-        tokio::try_join!(work::upload(&client, &batch), work::collect(&client, &batch))?;
-        rust.0.push(began.elapsed());
+        rust.add(work::time_batch(&client, args.tasks).await?);
         for (kind, samples) in KINDS.iter().zip(&mut python) {
             let mut map = map(args, &config, kind)?;
             // The Rust client's connections answer pings meanwhile.
             let seconds = tokio::task::spawn_blocking(move || printed(&mut map)).await??;
-            samples.0.push(Duration::from_secs_f64(seconds.parse()?));
+            samples.add(Duration::from_secs_f64(seconds.parse()?));
         }
     }
 
-    let rate = |samples: &Samples| f64::from(args.tasks) * 1000.0 / samples.percentile_ms(50);
+    let rate = |samples: &Samples| f64::from(args.tasks) * 1000.0 / samples.percentile_ms(50.0);
     let measures = KINDS.iter().zip(&python).flat_map(|(kind, samples)| {
         let (own, baseline) = (rate(samples), rate(&rust));
         [

@@ -12,12 +12,12 @@ use mayfly_client::{Client, Event, Input};
 use mayfly_proto::public::rollout::State;
 use mayfly_proto::public::{RolloutPlan, rollout_step};
 use mayfly_proto::types::{Command, Spec};
-use mayfly_worker::host;
 use tokio::time::{interval, sleep};
 
-use crate::dev::Dev;
-use crate::measure::{Measure, Samples};
-use crate::start::SETTLE;
+use crate::dev::{Dev, Driver};
+use crate::measure::Measure;
+use crate::pools::{SETTLE, until_warm};
+use crate::samples::Samples;
 
 const PHASES: [&str; 3] = ["before", "during", "after"];
 /// Two for each of the two workers.
@@ -45,11 +45,11 @@ struct Sample {
 }
 
 pub fn run(args: &Args) -> Result<Vec<Measure>> {
-    let dev = Dev::start(&["--schedulers", "3", "--workers", "2"])?;
+    let dev = Dev::start(Driver::default(), &["--schedulers", "3", "--workers", "2"])?;
     let version =
         dev.mayfly_with(&["kernel".as_ref(), "add".as_ref(), args.package.as_os_str()])?;
     let samples = crate::block_on(load(&dev, args, &version))?;
-    let driver = if host::kvm_problem().is_some() { "qemu" } else { "firecracker" };
+    let driver = Driver::default().name();
     let (mut measures, mut baseline) = (Vec::new(), None);
     for (phase, name) in PHASES.into_iter().enumerate() {
         let own = || samples.iter().filter(move |sample| sample.phase == phase);
@@ -61,8 +61,8 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
         };
         let measure =
             |what: &str, value| Measure::new(format!("rollout/{driver}/{name}/{what}"), value);
-        let times = Samples(own().map(|sample| sample.took).collect());
-        let figures = [50, 99].map(|percent| times.percentile_ms(percent));
+        let times = Samples::from_iter(own().map(|sample| sample.took));
+        let figures = [50.0, 99.0].map(|percent| times.percentile_ms(percent));
         let before = *baseline.get_or_insert(figures);
         measures.extend([
             measure("tasks", own().count() as f64),
@@ -80,13 +80,7 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
 async fn load(dev: &Dev, args: &Args, version: &str) -> Result<Vec<Sample>> {
     let (client, gap, phase) =
         (&Client::new(&dev.config)?, Duration::from_millis(args.interval_ms), Cell::new(0));
-    let warm = async || {
-        let nodes = client.list_nodes().await?;
-        anyhow::Ok(nodes.iter().flat_map(|node| &node.pools).map(|pool| pool.ready).sum::<u32>())
-    };
-    while warm().await? < WARM_VMS {
-        sleep(SETTLE).await;
-    }
+    until_warm(client, WARM_VMS).await?;
     let mut story = std::pin::pin!(async {
         sleep(gap * args.samples).await;
         phase.set(1);

@@ -12,6 +12,7 @@ use crate::etcd::Etcd;
 use crate::measure::Measure;
 use crate::work;
 
+const LEAST_SPEED_UP: f64 = 3.0;
 const CONNECTIONS: usize = 16;
 
 #[derive(clap::Args)]
@@ -43,7 +44,9 @@ pub async fn run(args: &Args) -> Result<Vec<Measure>> {
         connections[client % CONNECTIONS].put(number, work::input(number)).await
     };
     let theirs = rate(args, put).await?;
-    Ok([streamed, by_call].map(|ours| ours.against(theirs).at_least(2.0 * theirs)).into())
+    Ok([streamed, by_call]
+        .map(|ours| ours.against(theirs).at_least(LEAST_SPEED_UP * theirs))
+        .into())
 }
 
 /// The tasks are also placed, run and finished meanwhile.

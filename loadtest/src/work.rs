@@ -1,5 +1,7 @@
 //! Tasks for simulated workers: each has its own 256-byte input, and so its own 64-byte output.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use mayfly_client::Client;
@@ -10,10 +12,14 @@ use mayfly_proto::public::{
 use mayfly_proto::types::{Command, Inputs, Payload, Spec};
 
 /// It does not compress.
+pub fn noise(seed: u64, size: usize) -> Bytes {
+    let mut noise = vec![0; size];
+    blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut noise);
+    noise.into()
+}
+
 pub fn input(number: u64) -> Bytes {
-    let mut input = vec![0; 256];
-    blake3::Hasher::new().update(&number.to_le_bytes()).finalize_xof().fill(&mut input);
-    input.into()
+    noise(number, 256)
 }
 
 fn inputs(number: u64) -> Inputs {
@@ -66,6 +72,14 @@ pub async fn create_batch(client: &Client, tasks: u32) -> Result<Batch> {
             ..CreateBatchRequest::default()
         })
         .await?)
+}
+
+/// From creating a batch until every result has been checked.
+pub async fn time_batch(client: &Client, tasks: u32) -> Result<Duration> {
+    let began = Instant::now();
+    let batch = create_batch(client, tasks).await?;
+    tokio::try_join!(upload(client, &batch), collect(client, &batch))?;
+    Ok(began.elapsed())
 }
 
 pub async fn upload(client: &Client, batch: &Batch) -> Result<()> {

@@ -17,12 +17,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mayfly_proto::limits::MIB;
 use mayfly_proto::wire::GATEWAY;
-use mayfly_worker::host;
 
 use self::traffic::{Caller, DOMAIN, Route, Servers};
-use crate::dev::Dev;
-use crate::measure::{Measure, Samples};
+use crate::dev::{Dev, Driver};
+use crate::measure::Measure;
 use crate::network::Host;
+use crate::samples::Samples;
 
 const ROUTES: [Route; 4] = [
     Route { name: "address", port: 8080 },
@@ -48,9 +48,8 @@ pub struct Args {
     /// Starts with a policy, and starts without
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
     starts: u16,
-    /// Use QEMU even where KVM is usable
-    #[arg(long)]
-    emulate: bool,
+    #[command(flatten)]
+    driver: Driver,
 }
 
 pub fn run(args: &Args) -> Result<Vec<Measure>> {
@@ -60,8 +59,7 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
     let authority = dir.path().join("ca.pem");
     fs::write(&authority, &servers.authority)?;
     let options = [format!("--resolver={address}"), format!("--egress-ca={}", authority.display())];
-    let emulate = (args.emulate || host::kvm_problem().is_some()).then_some("--emulate");
-    let dev = Dev::start(&Vec::from_iter(options.iter().map(String::as_str).chain(emulate)))?;
+    let dev = Dev::start(args.driver, &options.each_ref().map(String::as_str))?;
     let allow = [format!("{address}:8080"), format!("*.{DOMAIN}:80"), format!("*.{DOMAIN}:443")];
     let mut measures = vec![crate::block_on(start::overhead(&dev, &allow, args.starts))?];
 
@@ -80,10 +78,10 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
             let take = |caller| {
                 turn.iter().map(|&number| sample(caller, number)).collect::<Result<Vec<_>>>()
             };
-            samples[0].0.extend(stand_in.visit(|| take(&proxied))?);
-            samples[1].0.extend(take(&direct)?);
+            samples[0].extend(stand_in.visit(|| take(&proxied))?);
+            samples[1].extend(take(&direct)?);
         }
-        anyhow::Ok(samples.map(|samples| samples.percentile_ms(50) * 1000.0))
+        anyhow::Ok(samples.map(|samples| samples.percentile_ms(50.0) * 1000.0))
     };
 
     for route in &ROUTES {

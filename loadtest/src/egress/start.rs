@@ -7,8 +7,9 @@ use mayfly_client::{Client, Event, Input};
 use mayfly_proto::types::{Command, Egress, Spec};
 
 use crate::dev::Dev;
-use crate::measure::{Measure, Samples};
-use crate::start::until_warm;
+use crate::measure::Measure;
+use crate::pools::{USUAL_POOL, until_warm};
+use crate::samples::Samples;
 
 const MOST_ADDED_US: f64 = 200.0;
 
@@ -21,18 +22,18 @@ pub async fn overhead(dev: &Dev, allow: &[String], starts: u16) -> Result<Measur
     for round in 0..usize::from(starts) {
         // Neither always gets the VM that has waited longer.
         for which in [round % 2, 1 - round % 2] {
-            until_warm(&client).await?;
+            until_warm(&client, USUAL_POOL).await?;
             let spec = Spec { egress: policies[which].clone(), ..Spec::default() };
             let command = Command { argv: vec!["true".into()], ..Command::default() };
             match client.run(spec, command, Input::default(), None).next().await? {
                 Event::Result(result) if result.warm => {
-                    samples[which].0.push(Duration::from_micros(result.queue_us + result.start_us));
+                    samples[which].add(Duration::from_micros(result.queue_us + result.start_us));
                 }
                 event => bail!("a sample went wrong: {event:?}"),
             }
         }
     }
-    let [with, without] = samples.map(|samples| samples.percentile_ms(50) * 1000.0);
+    let [with, without] = samples.map(|samples| samples.percentile_ms(50.0) * 1000.0);
     let measure = Measure::new("egress/admission-to-process/p50_us", with);
     Ok(measure.against(without).at_most(without + MOST_ADDED_US))
 }

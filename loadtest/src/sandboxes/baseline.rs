@@ -17,7 +17,6 @@ use mayfly_proto::types::{Ack, Chunk, Command, Empty, Isolation, Profile, Spec, 
 use mayfly_worker::agent::Line;
 use mayfly_worker::factory::{Factory, Vm};
 use mayfly_worker::jail::{Access, FILES, Jail, Limits, Share};
-use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -66,13 +65,6 @@ while True:
 /// - `agent` is a command's stdin and stdout, straight at the agent.
 /// - They drop what comes in, and send zeros. With `-file` they write a file and read it, as a copy must.
 pub type Channels = Vec<(String, [f64; 2])>;
-
-/// Reads what a hidden subcommand prints.
-pub fn take<T: DeserializeOwned>(subcommand: &str, emulate: bool) -> Result<T> {
-    let dir = crate::scratch()?;
-    let output = by_hand::command(subcommand, dir.path(), emulate)?.spawn()?.wait_with_output()?;
-    serde_json::from_slice(&output.stdout).context("the baseline has failed")
-}
 
 /// In ms, from `PUT /snapshot/create` to its answer, for a VM that is already paused.
 pub async fn print_snapshot(factory: &Factory) -> Result<()> {

@@ -11,11 +11,12 @@ use anyhow::{Result, ensure};
 use mayfly_client::{Client, Event, Input};
 use mayfly_proto::id::SandboxId;
 use mayfly_proto::types::{Command, Spec, Stream};
-use mayfly_worker::host;
 
-use crate::dev::Dev;
-use crate::measure::{Measure, Samples};
-use crate::start::until_warm;
+use crate::by_hand;
+use crate::dev::{Dev, Driver};
+use crate::measure::Measure;
+use crate::pools::{USUAL_POOL, until_warm};
+use crate::samples::Samples;
 
 const MAX_SAMPLES: usize = 5;
 /// No more samples of a figure are begun after this, so a slow machine takes few.
@@ -23,9 +24,8 @@ const PATIENCE: Duration = Duration::from_secs(8);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Use QEMU even where KVM is usable
-    #[arg(long)]
-    emulate: bool,
+    #[command(flatten)]
+    driver: Driver,
     /// Run one part alone
     #[arg(long)]
     only: Option<Part>,
@@ -42,24 +42,23 @@ enum Part {
 }
 
 pub fn run(args: &Args) -> Result<Vec<Measure>> {
-    let emulate = args.emulate || host::kvm_problem().is_some();
+    let emulate = args.driver.is_emulated();
     let wants = |part| args.only.is_none_or(|only| only == part);
-    let channels = wants(Part::Transfer).then(|| baseline::take("channel-baseline", emulate));
+    let channels = wants(Part::Transfer).then(|| by_hand::take(&["channel-baseline"], args.driver));
     let snapshot = wants(Part::Saving) && !emulate;
-    let snapshot = snapshot.then(|| baseline::take("snapshot-baseline", emulate));
+    let snapshot = snapshot.then(|| by_hand::take(&["snapshot-baseline"], args.driver));
     let (channels, full_snapshot_ms) = (channels.transpose()?, snapshot.transpose()?);
     // Room for eleven VMs, which touch little of their memory.
-    let options = ["--cpus=8", "--memory=12G"].into_iter().chain(emulate.then_some("--emulate"));
-    let dev = Dev::start(&Vec::from_iter(options))?;
-    let prefix = if emulate { "sandboxes/qemu" } else { "sandboxes/firecracker" };
+    let dev = Dev::start(args.driver, &["--cpus=8", "--memory=12G"])?;
+    let prefix = &format!("sandboxes/{}", args.driver.name());
     crate::block_on(async {
         let client = Client::new(&dev.config)?;
-        until_warm(&client).await?;
+        until_warm(&client, USUAL_POOL).await?;
         let mut measures = Vec::new();
         if wants(Part::Memory) {
             let name = format!("{prefix}/idle/private_mib");
             let idle = Measure::new(name, memory::of_idle_vm(&dev)?);
-            measures.push(if emulate { idle } else { idle.at_most(9.0) });
+            measures.push(if emulate { idle } else { idle.at_most(8.0) });
         }
         if let Some(channels) = &channels {
             measures.extend(transfer::measure(prefix, &dev, &client, channels).await?);
@@ -80,7 +79,7 @@ async fn medians<const N: usize>(
         all.push(sample().await?);
     }
     Ok(std::array::from_fn(|index| {
-        Samples(all.iter().map(|times| times[index]).collect()).percentile_ms(50)
+        Samples::from_iter(all.iter().map(|times| times[index])).percentile_ms(50.0)
     }))
 }
 

@@ -10,7 +10,7 @@ use mayfly_proto::public::ForkRequest;
 use super::baseline::{FULL_DIRTY_MIB, FULL_MEMORY_MIB};
 use super::{create, dirty, exec, medians, timed};
 use crate::measure::Measure;
-use crate::start::until_warm;
+use crate::pools::{USUAL_POOL, until_warm};
 
 pub async fn measure(prefix: &str, client: &Client, full_ms: Option<f64>) -> Result<Vec<Measure>> {
     if full_ms.is_none() {
@@ -56,7 +56,7 @@ pub async fn measure(prefix: &str, client: &Client, full_ms: Option<f64>) -> Res
 async fn dirtied(client: &Client, memory_mib: u64, dirty_mib: u64) -> Result<SandboxId> {
     let id = create(client, memory_mib).await?;
     exec(client, &id, dirty(dirty_mib), Input::default()).await?;
-    until_warm(client).await?;
+    until_warm(client, USUAL_POOL).await?;
     Ok(id)
 }
 
@@ -67,7 +67,7 @@ async fn pause_and_resume(
 ) -> Result<[Duration; 2]> {
     let id = dirtied(client, memory_mib, dirty_mib).await?;
     let (_, pause) = timed(client.pause_sandbox(&id)).await?;
-    until_warm(client).await?;
+    until_warm(client, USUAL_POOL).await?;
     let (_, resume) = timed(client.resume_sandbox(&id, None, false)).await?;
     client.kill_sandbox(&id).await?;
     Ok([pause, resume])

@@ -13,7 +13,7 @@ use super::baseline::Channels;
 use super::{create, exec, medians, shell, timed};
 use crate::dev::Dev;
 use crate::measure::Measure;
-use crate::start::until_warm;
+use crate::pools::{USUAL_POOL, until_warm};
 
 pub const MIB: usize = 64;
 pub const BYTES: usize = MIB << 20;
@@ -30,7 +30,7 @@ pub async fn measure(
     let mut archive = tar::Builder::new(Vec::new());
     archive.append_path_with_name(&source, "task/file")?;
     let archive = Bytes::from(archive.into_inner()?);
-    until_warm(client).await?;
+    until_warm(client, USUAL_POOL).await?;
 
     let clear = || exec(client, &id, shell("rm file"), Input::default());
     let api = medians(async || {
