@@ -232,3 +232,15 @@ fn what_is_unsupported_or_wrong_is_refused_with_its_line() {
     let doubling = format!("FROM scratch\nENV A=x\n{}", "ENV A=$A$A\n".repeat(64));
     assert!(format!("{:#}", plan(doubling, &[], None).unwrap_err()).contains("bytes"));
 }
+
+#[test]
+fn a_mangled_file_is_planned_or_refused_with_a_message() {
+    let sample = "# escape=\\\nARG V=${W:-1}\nFROM a:$V AS one\nENV A=\"b $V\" C='d' \\\n  E=${A#b}\n\
+        RUN --mount=type=cache,target=/c <<-END\n\techo $A\n\tEND\nWORKDIR ${C:+/x}\nFROM one\n\
+        COPY --from=one --chown=1:2 --chmod=755 [\"/a\", \"/b\"]\nUSER u\nCMD [\"sh\"]\n";
+    plan(sample, &[], None).unwrap();
+    mayfly_fuzz::fuzz(2000, &[sample], |text| match plan(text, &[], None) {
+        Ok(lines) => assert!(lines.iter().any(|line| line.starts_with("from "))),
+        Err(error) => assert!(!error.to_string().is_empty()),
+    });
+}

@@ -302,4 +302,19 @@ mod tests {
                 .starts_with("allow: it must be")
         );
     }
+
+    #[test]
+    fn a_mangled_line_is_refused_or_gives_a_spec_within_the_limits() {
+        let Flags { spec, command } = Flags::parse_from(["run"]);
+        let defaults = Defaults::new(spec, command).unwrap();
+        let read = |line: &[u8]| parse(line, 1, &defaults, &mut Blobs::new()?);
+        let sample = br#"{"id": 7, "command": ["sh"], "files": {"a/b": "c"}, "timeout": "1m 5s",
+        "memory": "1.5G", "cpus": 2, "env": {"A": "b"}, "allow": "*.a.test:443, 192.0.2.0/24"}"#;
+        read(sample).unwrap();
+        mayfly_fuzz::fuzz(5000, &[sample], |line| {
+            if let Ok((spec, ..)) = read(line) {
+                spec.resolved().unwrap();
+            }
+        });
+    }
 }

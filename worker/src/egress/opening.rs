@@ -186,4 +186,31 @@ mod tests {
             assert_eq!(request_head(plain.replace(from, to).as_bytes()), Head::Unusual, "{to}");
         }
     }
+
+    #[test]
+    fn mangled_openings_name_no_host_that_they_do_not_hold() {
+        let requests = [
+            "POST /a HTTP/1.1\r\nHost: a.example:81\r\nContent-Length: 5\r\n\r\nhello",
+            "GET / HTTP/1.1\r\nHost: b.example\r\nTransfer-Encoding: chunked\r\nUpgrade: h2c\r\n\r\n",
+        ];
+        let samples = [requests[0].into(), requests[1].into(), hello("a.example")];
+        mayfly_fuzz::fuzz(20_000, &samples, |input| {
+            let (opening, text) = (classify(input), String::from_utf8_lossy(input).to_lowercase());
+            if let Opening::Tls(Some(name)) = &opening {
+                assert!(text.contains(&name.to_lowercase()));
+            }
+            if let Head::Plain { host, .. } = request_head(input) {
+                assert_eq!(opening, Opening::Http);
+                let head = text.trim_start().split("\r\n\r\n").next().unwrap();
+                let lines =
+                    |name: &str| Vec::from_iter(head.lines().filter(|line| line.starts_with(name)));
+                assert!(
+                    matches!(lines("host:")[..], [line] if line.contains(&host.to_lowercase()))
+                );
+                assert!(
+                    lines("transfer-encoding:").is_empty() && lines("content-length:").len() < 2
+                );
+            }
+        });
+    }
 }

@@ -134,3 +134,26 @@ fn parse(packet: &[u8]) -> Option<Overture> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mangled_packet_starts_nothing_but_from_the_guest_and_to_where_it_says() {
+        let ip = || PacketBuilder::ipv4(GUEST.octets(), [203, 0, 113, 9], TTL);
+        let mut samples: [Vec<u8>; 3] = Default::default();
+        ip().tcp(4000, 443, 1, 512).syn().write(&mut samples[0], b"early").unwrap();
+        ip().udp(4000, 123).write(&mut samples[1], b"time").unwrap();
+        ip().icmpv4_echo_request(1, 2).write(&mut samples[2], b"ping").unwrap();
+        assert!(samples.iter().all(|packet| parse(packet).is_some()));
+        mayfly_fuzz::fuzz(20_000, &samples, |packet| {
+            let to = match parse(packet) {
+                None => return,
+                Some(Overture::Tcp(Syn { to, .. }) | Overture::Udp(to)) => *to.ip(),
+                Some(Overture::Ping(to)) => to,
+            };
+            assert_eq!(packet[12..20], [GUEST.octets(), to.octets()].concat());
+        });
+    }
+}

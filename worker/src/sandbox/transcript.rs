@@ -269,4 +269,36 @@ mod tests {
         assert_eq!((exit.exit_code, exit.truncated), (Some(0), true));
         assert_eq!(std::fs::read(spool.path(Stream::Stdout)).unwrap(), b"ab");
     }
+
+    #[test]
+    fn a_mangled_frame_never_blames_the_fleet_or_passes_a_limit() {
+        let output =
+            [(Stream::Stdout, 0), (Stream::Stdout, 2), (Stream::Stderr, 0), (Stream::FilesOut, 0)]
+                .map(|(stream, offset)| Chunk::new(stream, offset, "abc".into()));
+        let frame = GuestFrame {
+            output: output.into(),
+            input_acks: vec![Ack { stream: Stream::Stdin.into(), offset: 9 }],
+            running_us: Some(7),
+            exit: Some(Exit { missing_outputs: vec![0], ..Exit::with_code(1) }),
+            ..GuestFrame::default()
+        };
+        let command = Command { max_output: 5, outputs: vec!["out".into()], ..Command::default() };
+        mayfly_fuzz::fuzz(5000, &[prost::Message::encode_to_vec(&frame)], |bytes| {
+            let Ok(frame) = prost::Message::decode(bytes) else { return };
+            let folder = tempfile::tempdir().unwrap();
+            let (spool, _) =
+                Spool::new(folder.path(), CommandId::main(), Vec::new(), 0, Default::default());
+            let exit = match Transcript::new(&spool, &command, 0, 5).hear(frame, |_| true) {
+                Ok(exit) => exit.unwrap_or(Exit::with_code(0)),
+                Err(Fatal(exit)) => exit,
+            };
+            let barred = [Outcome::Unspecified, Outcome::InfraError, Outcome::Cancelled];
+            assert!(!barred.contains(&exit.outcome()), "{exit:?}");
+            assert!(exit.missing_outputs.is_empty() || exit.missing_outputs == [0]);
+            for stream in OUTPUTS {
+                let stored = std::fs::metadata(spool.path(stream)).map_or(0, |file| file.len());
+                assert!(stored <= 5);
+            }
+        });
+    }
 }

@@ -146,4 +146,13 @@ mod tests {
         assert!(apply(patch(5).as_slice(), &file, 6).is_err());
         assert!(apply(&patch(3)[..25], &file, 6).is_err());
     }
+
+    #[test]
+    fn a_mangled_patch_writes_nothing_past_the_limit() {
+        let (file, numbers) = (tempfile::tempfile().unwrap(), [64, 3, 8, 0, 40, 8, 0]);
+        mayfly_fuzz::fuzz(5000, &[numbers.map(u64::to_le_bytes).concat()], |patch| {
+            drop(apply(patch, &file, 64));
+            assert!(file.metadata().unwrap().len() <= 64);
+        });
+    }
 }

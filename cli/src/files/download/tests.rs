@@ -179,3 +179,20 @@ fn an_endless_name_is_not_read_into_memory() {
     let warnings = Home::new().unpack(&[root(), name, entry(Regular, "0/a", "")], &[]);
     assert_eq!(warnings, ["the outputs are incomplete: an entry's header is too long"]);
 }
+
+#[test]
+fn a_mangled_archive_touches_nothing_outside_its_destination() {
+    // Mangled as text, since almost any edit to a header would only spoil its checksum.
+    let listing =
+        "5 0 \n5 0/a \n2 0/a/up ..\n2 0/in a/up\n0 0/in/f hi\n0 0/a/precious x\n1 0/h 0/a";
+    mayfly_fuzz::fuzz(1000, &[listing, "2 0 dst/../precious\n0 0 x"], |listing| {
+        let listing = String::from_utf8_lossy(listing).replace('\0', "");
+        let entries = listing.lines().filter(|line| line.len() < 100).filter_map(|line| {
+            let (name, body) = line.get(2..)?.split_once(' ')?;
+            Some(entry(EntryType::new(line.as_bytes()[0]), name, body))
+        });
+        Home::new().unpack(&Vec::from_iter(entries), &[]);
+    });
+    let whole = [root(), entry(Regular, "0/f", "hi")].concat();
+    mayfly_fuzz::fuzz(300, &[whole], |archive| drop(Home::new().unpack(&[archive.into()], &[])));
+}
