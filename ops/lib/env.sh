@@ -6,6 +6,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/host.sh"
 checkout=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 release_dir=$(cd "$checkout" && realpath -m "${CARGO_TARGET_DIR:-target}/release")
 PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH
+# Or root would use the Debian package's cache, where that is installed.
+export MAYFLY_CACHE=$cache
 
 # Leaves the caller's folder, stdin and stdout alone: they belong to the user's command.
 build_release() {

@@ -12,6 +12,9 @@ use rustix::fs::Access;
 /// Holds a folder for each worker on this machine, with its VMs' disks.
 pub const JAIL_ROOT: &str = "/var/lib/mayfly";
 
+/// The Debian package makes it, so that root's `mayfly setup` and `doctor` see what the service sees.
+const SYSTEM_CACHE: &str = "/var/cache/mayfly";
+
 /// Earlier releases hang on vsock after a restore, or leak host memory to the guest.
 const OLDEST_FIRECRACKER: [u32; 2] = [1, 17];
 
@@ -33,6 +36,13 @@ pub(crate) fn boot_id() -> Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
 }
 
+/// How many are on a process.
+pub(crate) fn seccomp_filters(pid: impl std::fmt::Display) -> Result<u32> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let count = status.lines().find_map(|line| line.strip_prefix("Seccomp_filters:"));
+    Ok(count.context("this kernel has no seccomp filters")?.trim().parse()?)
+}
+
 /// A snapshot is only good on the same host kernel and kind of CPU.
 pub(crate) fn fingerprint() -> String {
     let uname = rustix::system::uname();
@@ -50,11 +60,14 @@ fn cpu_field(name: &str) -> String {
 pub fn cache_dir() -> Result<PathBuf> {
     let folder = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
     let user_cache = || folder("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    let cache = folder("MAYFLY_CACHE").or_else(|| Some(user_cache()?.join("mayfly")));
+    let is_packaged = rustix::process::geteuid().is_root() && Path::new(SYSTEM_CACHE).is_dir();
+    let cache = folder("MAYFLY_CACHE")
+        .or(is_packaged.then(|| SYSTEM_CACHE.into()))
+        .or_else(|| Some(user_cache()?.join("mayfly")));
     Ok(std::path::absolute(cache.context("there is no home folder; set MAYFLY_CACHE")?)?)
 }
 
-/// Looks on PATH, then among the system's tools, then where `ops/setup` puts downloads.
+/// Looks on PATH, then among the system's tools, then where `mayfly setup` puts downloads.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path)
@@ -66,7 +79,9 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
 
 pub(crate) fn require_program(name: &str) -> Result<PathBuf> {
     let found = find_program(name);
-    Ok(found.with_context(|| format!("{name} is not installed; run ops/setup"))?.canonicalize()?)
+    Ok(found
+        .with_context(|| format!("{name} is not installed; run `mayfly setup`"))?
+        .canonicalize()?)
 }
 
 /// The first line that a program prints for `--version`.

@@ -65,9 +65,9 @@ impl Firecracker {
         }
         let pid =
             jail.connect(CONTROL_SOCKET).await.peer_cred()?.pid().context("the VMM has no pid")?;
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+        // It also inherits those that a service manager has put on the worker.
         ensure!(
-            status.lines().any(|line| line == "Seccomp:\t2"),
+            host::seccomp_filters(pid)? > host::seccomp_filters("self")?,
             "{} runs with no seccomp filter; use an official release",
             self.version()
         );

@@ -66,15 +66,17 @@ fn a_fleet_is_upgraded_node_by_node_and_no_task_is_lost_or_repeated() {
         node.program = upgraded.clone();
         cluster.bring_up(name);
     };
+    let (mut schedulers, leader) = (["s1", "s2", "s3"], cluster.leader());
+    schedulers.sort_by_key(|name| *name == leader);
     let user = User::clone(&cluster);
     let sandbox = user.sandbox("--label w1");
     sandbox.exec("", "sleep 600 >/dev/null 2>&1 & echo $! >sleeper").ok();
     let (short, long) = (waiting_task(&user, "--label w1"), waiting_task(&user, "--label w2"));
 
     let results = under_batches(&user, || {
-        for name in [cluster.in_state("follower"), vec![cluster.leader()]].concat() {
-            cluster.node(&name).signal(Signal::TERM);
-            start_upgraded(&mut cluster, &name);
+        for name in schedulers {
+            cluster.node(name).signal(Signal::TERM);
+            start_upgraded(&mut cluster, name);
             eventually("it has caught up", || cluster.in_state("follower").len() == 2);
         }
 
@@ -99,7 +101,7 @@ fn a_fleet_is_upgraded_node_by_node_and_no_task_is_lost_or_repeated() {
     assert!(!results.is_empty() && results.iter().all(ran_once), "{:#}", Value::from(results));
     sandbox.exec("", "kill -0 $(cat sleeper)").ok();
     assert_eq!(cluster.in_state("ready"), ["w1", "w2"]);
-    let programs = ["s1", "s2", "s3"].map(|name| format!("/proc/{}/exe", cluster.node(name).pid()));
+    let programs = schedulers.map(|name| format!("/proc/{}/exe", cluster.node(name).pid()));
     let inodes = BTreeSet::from_iter(programs.map(|program| fs::metadata(program).unwrap().ino()));
     assert_eq!(inodes, [fs::metadata(&upgraded).unwrap().ino()].into());
 }
