@@ -42,6 +42,8 @@ impl Client {
     }
 
     /// Queues a task whose inputs are given ahead, and returns its id once a quorum has it on disk.
+    ///
+    /// With several regions, put its blobs and submit it through one client from [`Self::place`].
     pub async fn submit_task(&self, mut task: NewTask, inputs: Inputs) -> Result<String, Error> {
         let has_lasting_key = fill_key(&mut task.idempotency_key);
         let names_blobs = inputs.blobs().next().is_some();

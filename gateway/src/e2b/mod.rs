@@ -17,7 +17,7 @@ use std::convert::Infallible;
 use axum::Router;
 use axum::extract::Request;
 use axum::http::StatusCode;
-use axum::http::header::AUTHORIZATION;
+use axum::http::header::{AUTHORIZATION, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use tonic::body::Body;
 use tower::ServiceExt;
@@ -45,6 +45,20 @@ pub struct Addressed(pub Option<String>);
 #[derive(Clone)]
 pub struct Origin(pub String);
 
+/// On a create that must not be repeated, since the repeat could be sent to another region.
+#[derive(Clone, Copy)]
+pub struct OnceOnly;
+
+impl OnceOnly {
+    /// The SDKs would otherwise repeat it after a 502, a 503 or a 504.
+    pub fn mark<B>(self, mut answer: Response<B>) -> Response<B> {
+        if answer.status().is_server_error() {
+            answer.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
+        }
+        answer
+    }
+}
+
 pub struct Api(Router);
 
 impl Api {
@@ -61,7 +75,12 @@ impl Api {
     ) -> Result<Response<Body>, Infallible> {
         request.extensions_mut().insert(origin);
         request.extensions_mut().insert(addressed);
-        Ok(self.0.clone().oneshot(request).await?.map(Body::new))
+        let once_only = request.extensions().get::<OnceOnly>().copied();
+        let answer = self.0.clone().oneshot(request).await?.map(Body::new);
+        Ok(match once_only {
+            Some(once_only) => once_only.mark(answer),
+            None => answer,
+        })
     }
 }
 

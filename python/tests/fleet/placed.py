@@ -7,7 +7,10 @@ from mayfly import Client, Task
 with Client() as client:
     if sys.argv[1] == "map":
         text = "0123456789" * 5000
-        results = [client.run(["cat"], stdin=text), *client.map([Task(["cat"], stdin=text + "!")])]
+        results = [
+            client.run(["cat"], stdin=text, idempotency_key="placed"),
+            *client.map([Task(["cat"], stdin=text + "!")]),
+        ]
         assert [result.stdout for result in results] == [text, text + "!"]
         print(*(result.region for result in results))
     else:

@@ -123,7 +123,8 @@ fn blobs_follow_their_work(regions: &Regions) {
     let batch = regions.at("home").submit("--region ap", file);
     let result = &by_id(&regions.at("eu").results(&batch))["1"];
     assert!(result["stdout"] == text && result["region"] == "ap", "{}", result["region"]);
-    assert_eq!(tool(&mut python(&regions.at("ap"), "eu", "map")), "eu eu\n");
+    // The run has a key of its own, and so goes to the home.
+    assert_eq!(tool(&mut python(&regions.at("ap"), "", "map")), "home ap\n");
 }
 
 fn e2b_takes_a_region_from_metadata(regions: &Regions) {
@@ -154,6 +155,7 @@ fn work_spills_when_a_region_is_full(regions: &Regions) {
     assert_eq!(region_of_run(&home, "--spill --label in=ap"), "ap");
     assert_eq!(region_of_run(&home, "--region eu,ap"), "eu");
 
+    await_free(regions, "ap", 2);
     let _full = [
         home.sandbox(""),
         home.sandbox(""),
@@ -162,6 +164,7 @@ fn work_spills_when_a_region_is_full(regions: &Regions) {
     ];
     ["home", "eu"].iter().for_each(|region| await_free(regions, region, 0));
     assert_eq!(region_of_run(&home, "--spill"), "ap");
+    await_free(regions, "ap", 2);
     assert_eq!(tool(&mut python(&home, "eu,*", "spilt")), "ap spilt\n");
 
     // With no room anywhere it waits in the first, where a repeat through any gateway finds it.

@@ -38,7 +38,8 @@ pub struct Outline {
 impl Outline {
     pub fn of(gateway: &Gateway, caller: &Caller, headers: &HeaderMap, body: &[u8]) -> Self {
         let fields: Fields = serde_json::from_slice(body).unwrap_or_default();
-        let basis = match snapshot_id(&fields.template) {
+        let snapshot = snapshot_id(&gateway.scheduler.state(), caller, &fields.template);
+        let basis = match snapshot {
             Some(id) => Basis::Snapshot(id.into()),
             None => {
                 let template =

@@ -30,11 +30,14 @@ fn full_name(caller: &Caller, text: &str) -> String {
     format!("{name}:{}", tag.as_deref().unwrap_or(DEFAULT_TAG))
 }
 
-/// The id in `ID:default`, going by its form alone, since it may be another region's.
-pub fn snapshot_id(text: &str) -> Option<&str> {
+/// The id in `ID:default`, going by its form, since it may be another region's. A template goes first.
+pub fn snapshot_id<'a>(state: &State, caller: &Caller, text: &'a str) -> Option<&'a str> {
     let id = text.strip_suffix(DEFAULT_TAG)?.strip_suffix(':')?;
     let digits = id.strip_prefix(['v', 'n'])?.split('-').next()?;
-    (digits.len() == ID_DIGITS).then_some(id)
+    let own = &state.records.tenants[&caller.tenant].templates;
+    let is_template =
+        templates::resolve(state, caller, text).is_ok_and(|name| own.contains_key(&name));
+    (digits.len() == ID_DIGITS && !is_template).then_some(id)
 }
 
 /// With its id.

@@ -187,7 +187,7 @@ impl Gateway {
         };
         let mut message = Vec::from_iter(regions.iter().map(trouble)).join("; ");
         if has_lasting_key {
-            message += "; it may have seen this idempotency key, so no other is tried unless it is named first";
+            message += "; it may have seen this idempotency key, so no other is tried; if it has not, name another with --region";
         }
         unsent(Status::unavailable(message))
     }

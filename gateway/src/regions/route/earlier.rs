@@ -8,8 +8,8 @@ use tokio::time::timeout;
 use tonic::Status;
 use tonic::metadata::MetadataMap;
 
-use super::allowed;
 use super::forward::unsent;
+use super::{allowed, is_member};
 use crate::Gateway;
 use crate::auth::Caller;
 
@@ -30,6 +30,10 @@ impl Gateway {
             return Ok(None);
         }
         let mut regions = allowed(&self.scheduler.state(), &caller.tenant);
+        // The residency may have changed since it was started there.
+        if is_member(&self.scheduler.state(), last_region) && !regions.contains(last_region) {
+            regions.push(last_region.clone());
+        }
         regions.retain(|region| wish.allows(region));
         let ask =
             |region| timeout(ANSWER_LIMIT, self.find_batch(region, caller, metadata, content));

@@ -135,7 +135,7 @@ impl Gateway {
                 }
                 region
             }
-            None if bearing == Bearing::Starts && metadata.contains_key(UNPLACED_HEADER) => {
+            None if metadata.contains_key(UNPLACED_HEADER) => {
                 return Err(must_choose());
             }
             None => usual_region(&self.scheduler.state(), &tenant, pinned, bearing)?,

@@ -10,7 +10,7 @@ use http_body_util::Full;
 use hyper::Request;
 use mayfly_proto::limits::Invalid;
 use mayfly_proto::public::{ChoiceRequest, Scope, Wish};
-use mayfly_proto::wish::REGION_HEADER;
+use mayfly_proto::wish::{REGION_HEADER, UNSENT_HEADER};
 use mayfly_scheduler::state::State;
 use percent_encoding::percent_decode_str;
 use tonic::Status;
@@ -23,7 +23,7 @@ use crate::Gateway;
 use crate::auth::Caller;
 use crate::e2b::auth::api_key;
 use crate::e2b::error::Error;
-use crate::e2b::{Basis, GUEST_PORT, Outline, snapshot_id};
+use crate::e2b::{Basis, GUEST_PORT, OnceOnly, Outline, snapshot_id};
 use crate::linger::lingering;
 use crate::listener::plain;
 use crate::ports::Address;
@@ -36,6 +36,8 @@ pub const REGION_PARAMETER: &str = "mayfly_region";
 enum Subject {
     Create,
     Id(String),
+    /// Of a template or a snapshot.
+    Deletion(String),
     Upload,
     Other(Bearing),
 }
@@ -47,7 +49,9 @@ fn subject(method: &Method, path: &str) -> Subject {
         ["sandboxes"] if method == Method::POST => Subject::Create,
         ["sandboxes", id, ..] if id != "metrics" => Subject::Id(decoded(id).into()),
         ["templates", _, "files", _] if method == Method::PUT => Subject::Upload,
-        ["templates", name] if let Some(id) = snapshot_id(&decoded(name)) => Subject::Id(id.into()),
+        ["templates", name] if method == Method::DELETE && name != "tags" => {
+            Subject::Deletion(decoded(name).into())
+        }
         ["templates", ..] if method != Method::GET => Subject::Other(Bearing::Stores),
         ["templates", _, "files", _] => Subject::Other(Bearing::Stores),
         ["sandboxes" | "snapshots" | "templates", ..] => Subject::Other(Bearing::Follows),
@@ -112,6 +116,13 @@ impl Gateway {
         let region = match subject {
             Subject::Create => return self.steer_create(&caller, pinned, request, arrival).await,
             Subject::Id(id) => owner(&self.scheduler.state(), &id),
+            Subject::Deletion(name) => {
+                let state = self.scheduler.state();
+                match snapshot_id(&state, &caller, &name) {
+                    Some(id) => owner(&state, id),
+                    None => usual_region(&state, &caller.tenant, pinned, Bearing::Follows)?,
+                }
+            }
             Subject::Upload => return Ok(Steered::Continue(request)),
             Subject::Other(bearing) => match parameter(request.uri(), "sandboxID") {
                 Some(id) => owner(&self.scheduler.state(), &id),
@@ -153,8 +164,20 @@ impl Gateway {
                 self.choose_region(caller, &Default::default(), request).await?
             }
         };
-        let request = Request::from_parts(head, Body::new(Full::new(body)));
-        Ok(self.send_to(&region, request, arrival).await?)
+        let mut request = Request::from_parts(head, Body::new(Full::new(body)));
+        // A repeat that has a key goes to the same region.
+        if outline.has_key {
+            return Ok(self.send_to(&region, request, arrival).await?);
+        }
+        request.extensions_mut().insert(OnceOnly);
+        let answer = match self.send_to(&region, request, arrival).await {
+            Ok(Steered::Break(answer)) => answer,
+            Err(status) if !status.metadata().contains_key(UNSENT_HEADER) => {
+                Error::from(status).into_response().map(Body::new)
+            }
+            here_or_unsent => return Ok(here_or_unsent?),
+        };
+        Ok(Steered::Break(OnceOnly.mark(answer)))
     }
 }
 
@@ -163,18 +186,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_path_names_a_sandbox_or_a_snapshot_but_a_template_is_no_id() {
-        let snapshot = format!("v{}-eu", "0".repeat(23));
+    fn a_path_says_what_decides_its_region() {
         for (method, path, expected) in [
             (Method::POST, "/v2/sandboxes", Subject::Create),
             (Method::GET, "/v2/sandboxes", Subject::Other(Bearing::Follows)),
             (Method::POST, "/v2/sandboxes/s1-eu/connect", Subject::Id("s1-eu".into())),
-            (
-                Method::DELETE,
-                &format!("/templates/{snapshot}%3Adefault"),
-                Subject::Id(snapshot.clone()),
-            ),
-            (Method::DELETE, "/templates/very-eu:default", Subject::Other(Bearing::Stores)),
+            (Method::DELETE, "/templates/v1-eu%3Aa", Subject::Deletion("v1-eu:a".into())),
             (Method::PUT, "/templates/a/files/0f", Subject::Upload),
             (Method::GET, "/readyz", Subject::Other(Bearing::None)),
         ] {

@@ -1,13 +1,14 @@
 //! Lost replies, partitions and lost quorums.
 
 use std::process::Stdio;
-use std::thread::sleep;
+use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
+use serde_json::json;
 
 use super::{ALL, await_free, python, region_of_run};
-use crate::harness::{Regions, Relay, Sandbox, User, column, eventually, scripts};
+use crate::harness::{Regions, Relay, Sandbox, User, column, curl, eventually, scripts};
 
 /// The region that has admitted the request is cut off by the time of the retry, which reaches a
 /// gateway with room. One client names no region, and the other may spill.
@@ -57,6 +58,14 @@ pub fn both_sides_of_a_partition_serve_on(regions: &Regions) {
     };
     let batch = submit("--region eu,ap").word();
 
+    let User { urls, key } = home.clone();
+    let body = json!({"templateID": "base", "metadata": {"mayfly_region": "eu"}});
+    await_free(regions, "eu", 0);
+    let create = spawn(move || curl(&format!("{urls}/sandboxes -H X-API-Key:{key} -d {body}")));
+    let waiting = || eu.list("sandbox list --tag mayfly_region=eu");
+    eventually("E2B's create waits for room", || !waiting().is_empty());
+    let unclaimed = Sandbox::of(&eu, &column(&waiting(), "id")[0]);
+
     regions.isolate("eu");
     let link_breaks = Instant::now() + Duration::from_secs(12);
     stream.send("during\n");
@@ -69,6 +78,9 @@ pub fn both_sides_of_a_partition_serve_on(regions: &Regions) {
     }
     repeated.finish().expect(1).says("this batch was started in the region eu");
 
+    let lost = create.join().unwrap().expect(503);
+    assert!(lost.body.contains("may have arrived") && lost.head.contains("should-retry: false"));
+    drop(unclaimed);
     sleep(link_breaks.saturating_duration_since(Instant::now()));
     regions.heal();
     stream.send("after\n");
@@ -89,5 +101,9 @@ pub fn a_gateway_with_no_leader_sends_work_on(regions: &mut Regions) {
     regions.node(&second).stop(Signal::KILL);
     regions.await_seen("home", "ap", "leaderless");
     assert_ne!(region_of_run(&ap, "--spill"), "ap");
+    let User { urls, key } = ap;
+    let create =
+        format!("{urls}/sandboxes -H X-API-Key:{key} -d {}", json!({"templateID": "base"}));
+    assert!(curl(&create).expect(503).head.contains("should-retry: false"));
     regions.bring_up(&second);
 }
