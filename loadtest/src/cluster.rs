@@ -73,7 +73,7 @@ impl Cluster {
         cluster.start_replica(0, None)?;
         let key_file = cluster.dir.path().join("0/admin.key");
         until("the fleet is founded", async || Ok(key_file.exists())).await?;
-        cluster.key = fs::read_to_string(key_file)?;
+        cluster.key = fs::read_to_string(key_file)?.trim().into();
         let token = cluster.client([0])?.create_join_token(Role::Scheduler, None).await?;
         (1..REPLICAS).try_for_each(|replica| cluster.start_replica(replica, Some(&token)))?;
         cluster.until_whole().await?;

@@ -144,7 +144,7 @@ impl Api {
         if let Some(file) = &config.authority {
             http = http.tls_certs_only(Certificate::from_pem_bundle(&std::fs::read(file)?)?);
         }
-        Ok(Self { http: http.build()?, url, key: config.key.clone() })
+        Ok(Self { http: http.build()?, url, key: config.key.trim().into() })
     }
 
     /// Like [`through_grpc`].
