@@ -4,9 +4,11 @@
 //! QEMU. `MAYFLY_TEST_BINARY` names another binary than the one that Cargo built.
 
 mod harness;
+mod monitoring;
 
 /// Real clients, which `ops/setup --test` installs. It needs root or sudo.
 mod clients {
+    mod dashboard;
     mod e2b;
     mod python;
 }
@@ -47,10 +49,20 @@ mod containment {
     mod tripwires;
 }
 
-/// What rollouts do to workers' hosts. It needs root or sudo.
+/// The daemons on their hosts, and what rollouts do to those. It needs root or sudo.
 mod hosts {
     mod reboots;
+    mod restarts;
+    mod settings;
     mod trust;
+}
+
+/// Several fleets, in network namespaces with links between them. It needs root or sudo.
+mod regions {
+    mod copying;
+    mod link;
+    mod rollouts;
+    mod routing;
 }
 
 mod contract {

@@ -18,6 +18,11 @@ const RUN_BYTES: usize = 4096;
 const MAX_UNFINISHED_BATCHES: usize = 1024;
 
 impl Batch {
+    /// Whether a request with the same content continues it.
+    pub fn is_open(&self) -> bool {
+        !self.closed && self.cancel.is_none() && (self.attended || !self.is_finished())
+    }
+
     pub fn is_finished(&self) -> bool {
         self.done == self.received && (self.received == self.tasks || self.cancel.is_some())
     }
@@ -83,9 +88,7 @@ impl State {
         }
         batch.shapes.iter().try_for_each(|spec| self.check_pin(&batch.tenant, spec))?;
         let continues = |open: &&mut Batch| {
-            let is_open =
-                !open.closed && open.cancel.is_none() && (open.attended || !open.is_finished());
-            is_open
+            open.is_open()
                 && (&open.tenant, &open.content, open.fingerprint)
                     == (&batch.tenant, &batch.content, batch.fingerprint)
                 && open.shapes == batch.shapes
@@ -206,6 +209,7 @@ impl State {
         outputs: Option<Outputs>,
         effects: &mut Effects,
     ) {
+        self.chronicle_batched((number, index), &result, effects);
         if let Some(outputs) = outputs.as_ref().filter(|outputs| outputs.blobs().next().is_some()) {
             let keys = self.blob_keys(&self.records.batches[&number].tenant, outputs.blobs());
             self.hold_blobs_for(number, keys.unwrap_or_default());

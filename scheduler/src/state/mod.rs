@@ -6,22 +6,28 @@ mod agents;
 mod audit;
 mod batches;
 mod blobs;
+pub(crate) mod chronicle;
 mod deeds;
 mod ends;
 mod files;
 mod fitness;
+mod in_use;
 mod index;
 mod jobs;
 mod layers;
+mod ledger;
 mod manifests;
 mod moves;
 mod nodes;
+mod offers;
 mod packages;
 mod policy;
 mod quarantine;
 mod reboots;
 #[cfg(test)]
 pub(crate) mod recount;
+mod regions;
+mod residency;
 mod revocations;
 mod rollout;
 mod sandboxes;
@@ -47,11 +53,13 @@ use prost::Message;
 use tonic::Status;
 
 pub(crate) use self::audit::Stretch;
+pub use self::offers::Prospect;
 pub use self::audit::describe_queued;
 pub(crate) use self::blobs::{OBJECT_GRACE, no_such_blob};
 pub use self::fitness::Host;
 pub(crate) use self::index::{Account, Index};
 pub(crate) use self::jobs::JobId;
+pub use self::ledger::{Edit, Item, LEDGER};
 pub use self::sandboxes::lay_tags;
 pub use self::singles::{reused_key, short_hash};
 pub use self::tenants::DEFAULT_TENANT;
@@ -65,6 +73,8 @@ pub type Reply = Result<String, Status>;
 pub struct State {
     pub records: Records,
     pub(crate) index: Index,
+    /// Set by a leader that traces. It bears on `Effects::chronicle`, and on nothing else.
+    pub(crate) sampler: Option<chronicle::Sampler>,
 }
 
 /// What applying an entry asks of the world.
@@ -83,6 +93,7 @@ pub(crate) struct Effects {
     pub hosts_changed: bool,
     /// Every worker must be sent `Software` again.
     pub software_changed: bool,
+    pub chronicle: chronicle::Chronicle,
     audit: audit::Draft,
     /// By batch: encoded results that have yet to be framed, and their count.
     results: BTreeMap<u64, (Vec<u8>, u32)>,
@@ -108,6 +119,12 @@ pub(crate) enum Order {
 impl State {
     /// A new fleet, with one tenant whose key may administer it.
     pub(crate) fn genesis(secret: Bytes, founder: Member, admin_key: Key) -> Self {
+        let mut state = Self::without_tenants(secret, founder);
+        state.found_tenant(admin_key);
+        state
+    }
+
+    pub(crate) fn without_tenants(secret: Bytes, founder: Member) -> Self {
         let mut state = Self::default();
         (state.records.format, state.records.secret) = (format::VERSION, secret);
         state.records.counter = founder.raft_id;
@@ -115,13 +132,12 @@ impl State {
             founder.name.clone(),
             Scheduler { member: Some(founder), ..Scheduler::default() },
         );
-        state.found_tenant(admin_key);
         state
     }
 
     pub(crate) fn load(encoded: Bytes) -> Result<Self> {
         let records = Records::decode(encoded)?;
-        Ok(Self { index: Index::of(&records), records })
+        Ok(Self { index: Index::of(&records), records, sampler: None })
     }
 
     pub fn time(&self) -> Time {
@@ -144,7 +160,7 @@ impl State {
             };
             let deed = op.as_ref().and_then(|op| self.deed(op, &key));
             let line = deed.map(|record| effects.audit.add(record));
-            let reply = allowed.and_then(|()| self.execute(op, key, &mut effects));
+            let reply = allowed.and_then(|()| self.execute_and_mark(op, key, &mut effects));
             if let (Some(line), Err(refusal)) = (line, &reply) {
                 effects.audit.refuse(line, refusal.message());
             }
@@ -220,6 +236,10 @@ impl State {
             Op::SteerRollout(steer) => self.steer_rollout(&steer, effects)?,
             Op::Advance(advance) => self.advance(&advance, effects),
             Op::Refresh(refresh) => self.refresh(refresh, effects),
+            Op::OpenLedger(epoch) => self.open_ledger(epoch, effects),
+            Op::Absorb(copies) => self.absorb(copies, effects)?,
+            Op::ChangeRegions(change) => self.change_regions(change, key, effects)?,
+            Op::ChangeTour(change) => self.change_tour(change, effects)?,
         }
         Ok(String::new())
     }
