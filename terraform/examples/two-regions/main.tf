@@ -39,6 +39,9 @@ module "us" {
   public       = true
   client_cidrs = var.client_cidrs
   workers      = var.workers
+
+  operator_cidrs = var.operator_cidrs
+  ssh_key_name   = var.ssh_key_name
 }
 
 module "eu" {
@@ -55,6 +58,9 @@ module "eu" {
   public       = true
   client_cidrs = var.client_cidrs
   workers      = var.workers
+
+  operator_cidrs = var.operator_cidrs
+  ssh_key_name   = var.ssh_key_name
 }
 
 resource "aws_vpc_peering_connection" "this" {

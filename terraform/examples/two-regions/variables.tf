@@ -13,6 +13,18 @@ variable "client_cidrs" {
   type        = set(string)
 }
 
+variable "operator_cidrs" {
+  description = "Who may reach the hosts' SSH and metrics ports, by a bastion or routes of your own."
+  type        = set(string)
+  default     = []
+}
+
+variable "ssh_key_name" {
+  description = "An EC2 key pair that both AWS regions have."
+  type        = string
+  default     = null
+}
+
 variable "workers" {
   description = "How many bare-metal workers each region has."
   type        = number

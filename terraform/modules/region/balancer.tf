@@ -17,6 +17,11 @@ resource "aws_lb_target_group" "schedulers" {
   protocol    = "TCP"
   port        = 7070
 
+  # A scheduler that is draining is unready, and still finishes its calls.
+  target_health_state {
+    enable_unhealthy_connection_termination = false
+  }
+
   health_check {
     protocol            = "HTTPS"
     path                = "/readyz"

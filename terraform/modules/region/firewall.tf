@@ -20,6 +20,7 @@ locals {
     [for cidr in local.peer_scheduler_ranges : { group = "scheduler", cidr = cidr, port = 7073 }],
     [for port in [80, 443] : { group = "scheduler", cidr = "0.0.0.0/0", port = port }],
     [for port in setunion([80, 443], var.worker_egress_ports) : { group = "worker", cidr = "0.0.0.0/0", port = port }],
+    [for group in ["scheduler", "worker"] : merge(var.collector, { group = group }) if var.collector != null],
   )
 }
 

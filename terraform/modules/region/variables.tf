@@ -93,6 +93,12 @@ variable "operator_cidrs" {
   }
 }
 
+variable "collector" {
+  description = "Where every host may dial an OTLP collector. Also set `otlp-endpoint` in both daemons' settings."
+  type        = object({ cidr = string, port = number })
+  default     = null
+}
+
 variable "ssh_key_name" {
   description = "An EC2 key pair for the user `admin`."
   type        = string

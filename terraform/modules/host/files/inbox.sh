@@ -14,8 +14,12 @@ may_found() {
     [[ -e $inbox/found ]]
 }
 
+awaits_home() {
+    [[ -e $inbox/region-token ]]
+}
+
 settle() {
-    rm -f "$inbox"/{found,scheduler-token,region-token}
+    rm -f "$inbox"/{found,scheduler-token}
 }
 
 # Tokens are the operator's to make.

@@ -34,12 +34,24 @@ may_found() {
     put_once founded "$(<"$data/claim")"
 }
 
+awaits_home() {
+    [[ -e $data/claim ]] && may_found
+}
+
+# Points `mayfly` at this scheduler, and sets `nodes`. No key works in a region that is not admitted.
 settle() {
-    [[ -e $data/claim ]] || return 0
-    if [[ -e $data/admin.key ]]; then
+    local key=/etc/mayfly/host/admin-key
+    if [[ -e $data/claim && -e $data/admin.key ]]; then
         put_once admin-key "$(<"$data/admin.key")" || stop "can't store the first API key in $path/admin-key"
     fi
-    rm "$data/claim"
+    # The copy serves while the home is out of reach.
+    fetch admin-key "$key" root || [[ -f $key ]] || stop "waiting for admin-key"
+    # The certificate names the domain, which otherwise leads to the load balancer.
+    grep -qxF "127.0.0.1 $domain" /etc/hosts || echo "127.0.0.1 $domain" >>/etc/hosts
+    MAYFLY_API_KEY=$(<"$key")
+    export MAYFLY_URL=https://$domain:7070 MAYFLY_CA=$tls MAYFLY_API_KEY
+    nodes=$(mayfly node list --json) || stop "waiting for $unit to accept admin-key; see: journalctl -u $unit"
+    rm -f "$data/claim"
 }
 
 # Usage: offer NAME COMMAND...
@@ -52,15 +64,7 @@ offer() {
 # The leader keeps a token for workers. A scheduler's or a region's is as good as an admin key, so
 # those are made only while one is missing.
 publish() {
-    local key=/etc/mayfly/host/admin-key plan nodes name
-    # The copy serves while the home is out of reach.
-    fetch admin-key "$key" root || [[ -f $key ]] || stop "waiting for admin-key"
-    # The certificate names the domain, which otherwise leads to the load balancer.
-    grep -qxF "127.0.0.1 $domain" /etc/hosts || echo "127.0.0.1 $domain" >>/etc/hosts
-    local -x MAYFLY_URL=https://$domain:7070 MAYFLY_CA=$tls MAYFLY_API_KEY
-    MAYFLY_API_KEY=$(<"$key")
-
-    nodes=$(mayfly node list --json)
+    local plan name
     name=$(jq --raw-output '.[] | select(.state == "leader") | .name' <<<"$nodes")
     grep -qxF "name = \"$name\"" /etc/mayfly/host/first.toml || return 0
     offer worker-token node token

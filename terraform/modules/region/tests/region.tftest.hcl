@@ -131,9 +131,10 @@ run "the_home" {
       aws_lb_listener.users.protocol == "TCP" && aws_lb_target_group.schedulers.protocol == "TCP" &&
       aws_lb_target_group.schedulers.health_check[0].protocol == "HTTPS" &&
       aws_lb_target_group.schedulers.health_check[0].path == "/readyz" &&
+      !aws_lb_target_group.schedulers.target_health_state[0].enable_unhealthy_connection_termination &&
       aws_lb_target_group_attachment.schedulers[*].target_id == aws_instance.scheduler[*].private_ip
     )
-    error_message = "The balancer passes TLS through, to every scheduler that is ready."
+    error_message = "The balancer passes TLS through, to every scheduler that is ready, and cuts no call of one that drains."
   }
 
   assert {
@@ -213,7 +214,15 @@ run "a_further_region" {
   command = plan
 
   variables {
-    home = { name = "eu", aws_region = "eu-west-1" }
+    home      = { name = "eu", aws_region = "eu-west-1" }
+    collector = { cidr = "10.99.0.1/32", port = 4318 }
+  }
+
+  assert {
+    condition = [
+      for name, rule in aws_vpc_security_group_egress_rule.to_range : name if rule.to_port == 4318
+    ] == ["scheduler 4318 10.99.0.1/32", "worker 4318 10.99.0.1/32"]
+    error_message = "Both daemons reach the collector, and nothing else on its port."
   }
 
   assert {
