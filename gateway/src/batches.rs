@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use mayfly_proto::fleet::FileSpan;
+use mayfly_proto::id::task_of_batch;
 use mayfly_proto::limits::{
     BATCH_TASKS, Invalid, MAX_BATCH_SHAPES, MAX_TASK_ID_BYTES, MAX_TASKS_PER_REQUEST, require,
 };
@@ -21,6 +22,7 @@ use tonic::{Code, Status};
 
 use crate::auth::Caller;
 use crate::singles::unpinned;
+use crate::telemetry::Admission;
 use crate::{Gateway, fingerprint};
 
 /// A follower hears at least this often, so that it can show progress and notice a dead replica.
@@ -106,6 +108,7 @@ impl Gateway {
         require(tasks.len() <= MAX_TASKS_PER_REQUEST, || {
             format!("a request adds at most {MAX_TASKS_PER_REQUEST} tasks")
         })?;
+        let (admission, count) = (Admission::begin(), tasks.len());
         let (mut run, mut encoded, mut blobs) = (Run::default(), Vec::new(), BTreeSet::new());
         let (mut described, mut needs_current) = (Vec::with_capacity(tasks.len()), false);
         for (BatchTask { id, shape, command, inputs }, place) in tasks.into_iter().zip(0..) {
@@ -137,7 +140,8 @@ impl Gateway {
             queued: describe_queued(described),
             needs_current,
         };
-        self.change_batch(caller, &id, Op::AddTasks(add)).await
+        let ids = (first..=u32::MAX).take(count).map(|index| task_of_batch(&id, index));
+        admission.commit(caller, ids, || self.change_batch(caller, &id, Op::AddTasks(add))).await
     }
 
     pub async fn cancel_batch(&self, caller: &Caller, id: &str) -> Result<Batch, Status> {
@@ -180,7 +184,8 @@ impl Gateway {
                 .map_or((0, 0), |(&count, &offset)| (count as usize, offset))
         };
         let mut last_offset = None;
-        loop {
+        // Room comes first, so that nothing is read for a caller who has stalled.
+        while let Ok(room) = pages.reserve().await {
             self.still_allowed(caller)?;
             let (batch, file, end, is_finished) = {
                 let state = self.scheduler.state();
@@ -200,13 +205,14 @@ impl Gateway {
                 passed += results.len();
                 results.drain(..known);
             }
-            let sent = pages.send(Ok(ResultPage { results, batch: Some(batch) })).await;
-            if sent.is_err() || start == end && (is_finished || !follow) {
-                return Ok(());
+            room.send(Ok(ResultPage { results, batch: Some(batch) }));
+            if start == end && (is_finished || !follow) {
+                break;
             }
             if start == end {
                 timeout(PROGRESS_INTERVAL, watch.changed()).await.unwrap_or(Ok(()))?;
             }
         }
+        Ok(())
     }
 }

@@ -292,7 +292,7 @@ impl Mayfly for Gateway {
         request: Request<BatchResultsRequest>,
     ) -> Answer<Self::BatchResultsStream> {
         let (caller, gateway) = (self.reader(request.metadata(), Scope::Read).await?, self.clone());
-        let (pages, stream) = mpsc::channel(2);
+        let (pages, stream) = mpsc::channel(1);
         tokio::spawn(async move {
             if let Err(status) = gateway.send_results(&caller, request.into_inner(), &pages).await {
                 drop(pages.send(Err(status)).await);

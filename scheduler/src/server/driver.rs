@@ -32,6 +32,8 @@ use crate::store::{History, Keyring, Store};
 const CALLS_PER_ROUND: usize = 4096;
 /// Large proposals in flight from this replica, so that small ones never queue behind many.
 const BULK_PROPOSALS: usize = 4;
+/// Of ended singles. Each takes a thread, and a thread that is left idle keeps its heap.
+const LOOKUPS_AT_ONCE: usize = 8;
 
 pub type Call = Box<dyn FnOnce(&mut Replica<Scheduler>) + Send>;
 
@@ -56,6 +58,7 @@ pub struct Shared {
     pub peers: Peers,
     pub recorder: Recorder,
     pub bulk: Arc<Semaphore>,
+    pub lookups: Arc<Semaphore>,
     pub runtime: Handle,
     /// Archive files that wait for repair.
     pub damaged: Mutex<BTreeSet<u64>>,
@@ -97,6 +100,7 @@ pub fn start(parts: Parts, tuning: Tuning, recovered: Recovered) -> Result<Sched
         peers: Peers::default(),
         recorder: Recorder::new(),
         bulk: Arc::new(Semaphore::new(BULK_PROPOSALS)),
+        lookups: Arc::new(Semaphore::new(LOOKUPS_AT_ONCE)),
         runtime: Handle::current(),
         damaged: Mutex::default(),
         damage_found: Notify::new(),

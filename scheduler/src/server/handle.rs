@@ -24,6 +24,8 @@ use crate::{backup, frame};
 
 /// Of which at least 17, or 85 bits, can't be guessed.
 const ID_DIGITS: usize = 23;
+/// Decoded, a page of results is several times this, and a reader that stalls holds one.
+const PAGE_BYTES: u64 = 256 << 10;
 const SMALL_TESTIMONY_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
@@ -195,7 +197,9 @@ impl Scheduler {
 
     async fn finished(&self, id: &str) -> Result<Option<Finished>, Status> {
         let id = id.to_owned();
+        let turn = Arc::clone(&self.0.lookups).acquire_owned().await.map_err(stopping)?;
         self.blocking(move |scheduler| {
+            let _turn = turn;
             scheduler.index_history()?;
             let Ok((file, offset)) =
                 scheduler.0.parts.history.find(&id, scheduler.shared_state())?
@@ -258,7 +262,9 @@ impl Scheduler {
     /// Results from the start of a span of a batch's file, and the offset that follows them.
     pub async fn results(&self, span: FileSpan) -> Result<(Vec<TaskResult>, u64), Status> {
         self.blocking(move |scheduler| {
-            let (mut frames, mut results) = (scheduler.0.frames(span)?, Vec::new());
+            let frames = scheduler.0.parts.store.archive.frames_within(span, PAGE_BYTES);
+            let mut frames = frames.inspect_err(|_| scheduler.0.note_damage(span.file))?;
+            let mut results = Vec::new();
             let next = span.start + frames.len() as u64;
             while !frames.is_empty() {
                 results.extend(frame::messages::<TaskResult>(frame::split(&mut frames)?)?);

@@ -52,7 +52,11 @@ impl Archive {
 
     /// Whole frames from the start of a span, at least one, and all checked.
     pub fn frames(&self, span: FileSpan) -> Result<Bytes> {
-        let bytes = self.read(span, READ_BYTES.min(span.end - span.start))?;
+        self.frames_within(span, READ_BYTES)
+    }
+
+    pub fn frames_within(&self, span: FileSpan, bytes: u64) -> Result<Bytes> {
+        let bytes = self.read(span, bytes.min(span.end - span.start))?;
         let mut rest = bytes.clone();
         while rest.first_chunk().is_some_and(|&header| frame::size(header) <= rest.len()) {
             frame::split(&mut rest).with_context(|| self.damage(span.file))?;
