@@ -24,6 +24,13 @@ pub fn read(daemon: &Command, path: &Path) -> Result<Settings> {
     // The library's own message quotes the line, which may hold a token or a password.
     let table = DeTable::parse(&text).map_err(|error| {
         let span = error.span().unwrap_or_default();
+        if error.message() == "duplicate key" {
+            return anyhow!(
+                "{}: `{}` is set twice",
+                place(span.clone()),
+                text[span].escape_debug()
+            );
+        }
         // Text that is pasted from a page brings curly quotes and spaces that only look ordinary.
         let line = text.lines().nth(line_of(span.clone())).unwrap_or_default();
         let odd = line.chars().find(|letter| !letter.is_ascii() && !letter.is_alphanumeric());

@@ -93,6 +93,10 @@ fn each_mistake_is_named_with_its_line() {
         let said = merged("scheduler", &format!("# é\r\n\r\n{line}"), &[], "--worker-grace 9s");
         assert!(said.starts_with("HERE/f.toml, line 3: ") && said.contains(expected), "{said}");
     }
+    assert_eq!(
+        merged("worker", "pool = 1\npool = 2", &[], ""),
+        "HERE/f.toml, line 2: `pool` is set twice"
+    );
     assert_eq!(merged("worker", "b = 1\na = 1", &[], "").lines().count(), 2);
     assert_eq!(
         merged("worker", "", &[("MAYFLY_WORKER_EMULATE", "maybe")], ""),
