@@ -5,7 +5,9 @@ pub enum Error {
     /// The URL, key or certificate authority can't be used.
     #[error("{0}")]
     Config(String),
-    #[error("can't connect to {urls}: {cause}; check MAYFLY_URL, and that the fleet is running")]
+    #[error(
+        "can't connect to {urls}: {cause}; check MAYFLY_URL and MAYFLY_CA, and that the fleet is running"
+    )]
     Unreachable { urls: String, cause: String },
     #[error("the fleet at {urls} is still unavailable after {seconds} s: {cause}")]
     Unavailable { urls: String, seconds: u64, cause: String },

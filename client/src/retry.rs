@@ -182,7 +182,13 @@ impl Attempts {
         if !is_transient(status) {
             let code = status.code();
             let message = Some(status.message()).filter(|message| !message.is_empty());
-            let message = message.unwrap_or(code.description()).into();
+            let unexplained = match code {
+                Code::Unimplemented => {
+                    "this scheduler's release has no such call; finish upgrading the schedulers"
+                }
+                code => code.description(),
+            };
+            let message = message.unwrap_or(unexplained).into();
             let shape = status.metadata().get("shape").and_then(|index| index.to_str().ok());
             let shape = shape.and_then(|index| index.parse().ok());
             return Err(Error::Refused { code, message, shape });

@@ -12,6 +12,7 @@ use mayfly_scheduler::state::State;
 use tonic::Status;
 
 use crate::auth::Caller;
+use crate::telemetry::Admission;
 use crate::workers::Target;
 use crate::{Gateway, fingerprint};
 
@@ -35,6 +36,7 @@ impl Gateway {
         idempotency_key: &str,
         mut single: Single,
     ) -> Result<String, Status> {
+        let admission = Admission::begin();
         let id = self.id_for('s', caller, idempotency_key)?;
         single.spec = Some(unpinned(single.spec.unwrap_or_default())?);
         single.tenant.clone_from(&caller.tenant);
@@ -46,7 +48,7 @@ impl Gateway {
             runnable?;
         }
         let submit = Submit { id: id.clone(), single: Some(single), ..Submit::default() };
-        self.scheduler.submit(&caller.key, submit).await?;
+        admission.commit(caller, [&id], || self.scheduler.submit(&caller.key, submit)).await?;
         Ok(id)
     }
 

@@ -13,10 +13,10 @@ const MEMORY_LIMIT_MIB: f64 = 512.0;
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(long, default_value_t = 1_000_000)]
-    tasks: u32,
+    pub tasks: u32,
     /// Simulated, with 64 slots each
     #[arg(long, default_value_t = 1000)]
-    workers: usize,
+    pub workers: usize,
 }
 
 pub async fn run(args: &Args) -> Result<Vec<Measure>> {

@@ -6,21 +6,13 @@ use anyhow::{Result, ensure};
 use mayfly_client::Config;
 use serde_json::Value;
 
+use crate::batches::Args;
 use crate::cluster::{Cluster, REPLICAS};
 use crate::measure::Measure;
 use crate::work;
 
 const ROUNDS: usize = 10;
 const LIMIT_MS: f64 = 500.0;
-
-#[derive(clap::Args)]
-pub struct Args {
-    #[arg(long, default_value_t = 1_000_000)]
-    tasks: u32,
-    /// Simulated, with 64 slots each
-    #[arg(long, default_value_t = 1000)]
-    workers: usize,
-}
 
 pub async fn run(args: &Args) -> Result<Vec<Measure>> {
     let cluster = Cluster::start(Vec::new()).await?;

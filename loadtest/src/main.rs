@@ -86,7 +86,7 @@ enum Suite {
     /// Starts before, during and after a rollout of the guest kernel, on real VMs
     Rollout(rollout::Args),
     /// The dashboard's calls after a large batch, with simulated workers
-    Dashboard(dashboard::Args),
+    Dashboard(batches::Args),
     #[command(hide = true)]
     ChannelBaseline(by_hand::Args),
     #[command(hide = true)]

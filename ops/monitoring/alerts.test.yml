@@ -220,7 +220,7 @@ tests:
           - exp_labels: { region: eu, instance: s1, certificate: public, severity: warning }
             exp_annotations:
               summary: "The public certificate of s1 has less than 14 days left"
-              description: "Renew a public one and reload. A node's renews itself while it can reach a scheduler."
+              description: "Renew a public one and reload. A node's renews itself while it can reach a scheduler; with a certificate-lifetime under 21 days, lower this rule's limit."
 
   - interval: 1m
     input_series:
@@ -253,6 +253,22 @@ tests:
             exp_annotations:
               summary: "A rollout in eu is halted"
               description: "`mayfly rollout status` gives the reason."
+
+  - interval: 1m
+    input_series:
+      - series: 'mayfly_rollout{region="eu",state="running"}'
+        values: 1x10 0x30
+      - series: 'mayfly_rollout{region="eu",state="rolled_back"}'
+        values: 0x10 1x30
+    alert_rule_test:
+      - { alertname: MayflyRolloutRolledBack, eval_time: 10m }
+      - alertname: MayflyRolloutRolledBack
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: { region: eu, severity: warning }
+            exp_annotations:
+              summary: "A rollout in eu was rolled back in the last hour"
+              description: "Its workers run the earlier version. `mayfly rollout status` gives the reason."
 
   - interval: 1m
     input_series:

@@ -131,7 +131,7 @@ groups:
           severity: warning
         annotations:
           summary: "The {{ $labels.certificate }} certificate of {{ $labels.instance }} has less than 14 days left"
-          description: "Renew a public one and reload. A node's renews itself while it can reach a scheduler."
+          description: "Renew a public one and reload. A node's renews itself while it can reach a scheduler; with a certificate-lifetime under 21 days, lower this rule's limit."
 
       - alert: MayflyTripwire
         expr: |
@@ -151,6 +151,16 @@ groups:
         annotations:
           summary: "A rollout in {{ $labels.region }} is {{ $labels.state }}"
           description: "`mayfly rollout status` gives the reason."
+
+      - alert: MayflyRolloutRolledBack
+        expr: |
+          max by (region) (mayfly_rollout{state="rolled_back"}) == 1
+          and min by (region) (min_over_time(mayfly_rollout{state="rolled_back"}[1h])) == 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "A rollout in {{ $labels.region }} was rolled back in the last hour"
+          description: "Its workers run the earlier version. `mayfly rollout status` gives the reason."
 
       - alert: MayflyRegionUnreachable
         expr: max by (region, peer) (mayfly_region_reachable) == 0

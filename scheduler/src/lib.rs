@@ -13,7 +13,7 @@ mod simulation;
 pub mod state;
 mod store;
 
-pub use server::{Config, Found, Running, Scheduler, Watch};
+pub use server::{Config, Found, Running, Scheduler, Tally, Watch};
 pub use store::backup;
 
 /// What is stored.

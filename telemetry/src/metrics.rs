@@ -127,8 +127,8 @@ pub fn gauges<Value: Into<opentelemetry::Value>>(
     gauge.build();
 }
 
-/// The gauges that both daemons have, and that need the node's identity or its folder.
-pub fn watch_node(member: Arc<Member>, dir: PathBuf) {
+/// The gauges that both daemons have, and that need the node's identity or its folders.
+pub fn watch_node(member: Arc<Member>, folders: Vec<PathBuf>) {
     gauges(
         "mayfly.certificate.expiry.timestamp.seconds",
         "When this node's certificates expire: its own in the fleet, and the public port's",
@@ -139,12 +139,11 @@ pub fn watch_node(member: Arc<Member>, dir: PathBuf) {
             Some([own].into_iter().chain(public.map(|at| ("public", at))).collect())
         },
     );
-    gauges("mayfly.disk.bytes", "The filesystem of this node's folder", "space", move || {
-        let disk = rustix::fs::statvfs(&dir).ok()?;
-        Some(vec![
-            ("free", disk.f_bavail * disk.f_frsize),
-            ("total", disk.f_blocks * disk.f_frsize),
-        ])
+    gauges("mayfly.disk.bytes", "The fullest filesystem that this node uses", "space", move || {
+        let disks = folders.iter().filter_map(|folder| rustix::fs::statvfs(folder).ok());
+        let disk = disks.min_by_key(|disk| disk.f_bavail * 1000 / disk.f_blocks.max(1))?;
+        let bytes = |blocks| blocks * disk.f_frsize;
+        Some(vec![("free", bytes(disk.f_bavail)), ("total", bytes(disk.f_blocks))])
     });
 }
 

@@ -62,7 +62,7 @@ static INSTRUMENTS: LazyLock<Instruments> = LazyLock::new(|| {
 
 pub fn watch(pool: &Arc<Pool>, member: &Arc<Member>, dir: PathBuf) {
     LazyLock::force(&INSTRUMENTS);
-    watch_node(Arc::clone(member), dir);
+    watch_node(Arc::clone(member), vec![dir, pool.factory.jails.folder.path()]);
     let pool = Arc::downgrade(pool);
     gauge("mayfly.pool.ready", "VMs that wait in this worker's pools", move || {
         Some(pool.upgrade()?.report().pools.iter().map(|kind| u64::from(kind.ready)).sum())

@@ -6,8 +6,8 @@ use futures_util::stream::BoxStream;
 use mayfly_proto::fleet::attach_frame::Frame;
 use mayfly_proto::fleet::worker_server::Worker;
 use mayfly_proto::fleet::{
-    AttachFrame, AttachOpen, Attempt, EvidenceOf, FeedOf, NudgeOf, Police, ProcessQuery, Processes,
-    SaveRequest, TunnelOf,
+    AttachFrame, AttachOpen, Attempt, EvidenceOf, FeedOf, NudgeOf, PeekAt, Peeked, Police,
+    ProcessQuery, Processes, SaveRequest, TunnelOf,
 };
 use mayfly_proto::flow::{INPUTS, OUTPUTS, PerStream, QUEUED_CHUNKS};
 use mayfly_proto::limits::MAX_BLOB_PIECE;
@@ -85,6 +85,14 @@ impl Worker for Service {
         Ok(Response::new(CommandList {
             commands: self.find_commands(Some(request.into_inner())).await?.list_commands(),
         }))
+    }
+
+    async fn peek(&self, request: Request<PeekAt>) -> Result<Response<Peeked>, Status> {
+        self.member.require_scheduler(&request)?;
+        let PeekAt { attempt, command_id } = request.into_inner();
+        let (_, spool) =
+            self.open(AttachOpen { attempt, command_id, ..AttachOpen::default() }).await?;
+        spool.peek().map(Response::new)
     }
 
     async fn find_processes(

@@ -83,38 +83,31 @@ impl Builder {
         template: Template,
         source: &str,
     ) -> Result<()> {
-        if let Some(request) = self.ready_to_publish(name, template, source).await? {
-            self.client.put_template(request).await?;
-        }
-        Ok(())
+        self.publish_as(name, template, source, false).await
     }
 
-    /// The same, but a region that can't reach the home keeps it as a temporary one of its own.
+    /// For a template that one run needs. Among several regions it is a temporary one, which stays in
+    /// its own: the run then waits for no other region, and its image goes to none.
     pub async fn publish_for_use(
         &self,
         name: &TemplateName,
         template: Template,
         source: &str,
     ) -> Result<()> {
-        let Some(request) = self.ready_to_publish(name, template, source).await? else {
-            return Ok(());
+        let temporary = match self.client.list_regions().await {
+            Err(Error::Refused { code: Code::Unimplemented, .. }) => false,
+            regions => regions?.len() > 1,
         };
-        match self.client.put_template(request.clone()).await {
-            Err(Error::Refused { code: Code::FailedPrecondition, .. }) => {
-                self.client.put_template(PutTemplateRequest { temporary: true, ..request }).await?
-            }
-            outcome => outcome?,
-        };
-        Ok(())
+        self.publish_as(name, template, source, temporary).await
     }
 
-    /// `None` if the name already means this.
-    async fn ready_to_publish(
+    async fn publish_as(
         &self,
         name: &TemplateName,
         template: Template,
         source: &str,
-    ) -> Result<Option<PutTemplateRequest>> {
+        temporary: bool,
+    ) -> Result<()> {
         let template = template.resolved()?;
         let old = self.client.get_template(name).await?.unwrap_or_default();
         let is_new = old.template.as_ref() != Some(&template);
@@ -123,9 +116,13 @@ impl Builder {
             self.try_out(&template).await.context("the template does not start")?;
         }
         let source = source[..source.floor_char_boundary(MAX_REASON_BYTES)].to_owned();
-        let is_changed = is_new || old.source != source;
-        let (name, template) = (name.to_string(), Some(template));
-        Ok(is_changed.then_some(PutTemplateRequest { name, template, temporary: false, source }))
+        if is_new || old.source != source {
+            let (name, template) = (name.to_string(), Some(template));
+            self.client
+                .put_template(PutTemplateRequest { name, template, temporary, source })
+                .await?;
+        }
+        Ok(())
     }
 
     /// Ends the VMs that a failure or an interruption has left.
@@ -141,7 +138,11 @@ impl Builder {
                     self.client.kill_sandbox(&sandbox.id.parse()?).await?;
                 }
             }
-            self.client.delete_template(&self.draft_name()?).await?;
+            // Deleting a name that is not there would take the home region.
+            let draft = self.draft_name()?;
+            if self.client.get_template(&draft).await?.is_some() {
+                self.client.delete_template(&draft).await?;
+            }
         }
         Ok(())
     }

@@ -42,7 +42,7 @@ pub enum Action {
     Update(Settings),
     /// List the tenants, with their quotas and grants
     List(Listing),
-    /// Show the CPU and memory seconds that tenants have used
+    /// Show the CPU and memory seconds that tenants have used in one region: the gateway's, or --region
     Usage {
         tenant: Option<TenantName>,
         #[command(flatten)]

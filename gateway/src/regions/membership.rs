@@ -1,5 +1,7 @@
 //! Inviting, admitting, listing and removing regions.
 
+use std::sync::atomic::Ordering;
+
 use futures_util::future::join_all;
 use mayfly_proto::fleet::Token;
 use mayfly_proto::id::{self, RegionName};
@@ -48,6 +50,9 @@ impl Gateway {
         caller: &Caller,
         request: Request<RegionTokenRequest>,
     ) -> Result<Response<JoinToken>, Status> {
+        if !self.regions.is_advertised.load(Ordering::Acquire) {
+            return Err(Status::unavailable("this scheduler is still starting"));
+        }
         if let Some(mut home) = self.home_for(request.metadata()).await? {
             return home.create_region_token(request.into_inner()).await;
         }

@@ -18,6 +18,7 @@ pub mod route;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -62,6 +63,8 @@ pub struct Presence {
 }
 
 pub struct Regions {
+    /// The log has this scheduler's address, or that it has none.
+    is_advertised: AtomicBool,
     scheduler: Scheduler,
     neighbours: Mutex<HashMap<String, Arc<Neighbour>>>,
     promises: route::Promises,
@@ -80,6 +83,7 @@ pub async fn serve(gateway: Gateway, front: Arc<Front>, config: RegionConfig) ->
         tokio::spawn(port::serve(gateway.clone(), front, listener));
     }
     enrol::advertise(&gateway.scheduler, name, address.unwrap_or_default()).await?;
+    gateway.regions.is_advertised.store(true, Ordering::Release);
     enrol::join(&gateway.scheduler, token.as_deref()).await?;
     tokio::spawn(copy::follow(gateway.clone()));
     tokio::spawn(crate::rollouts::lead_tours(gateway.clone()));
@@ -91,7 +95,12 @@ pub async fn serve(gateway: Gateway, front: Arc<Front>, config: RegionConfig) ->
 
 impl Regions {
     pub fn new(scheduler: Scheduler) -> Self {
-        Self { scheduler, neighbours: Mutex::default(), promises: Default::default() }
+        Self {
+            is_advertised: false.into(),
+            scheduler,
+            neighbours: Mutex::default(),
+            promises: Default::default(),
+        }
     }
 
     /// An error means that nothing was sent. It comes at once if the region is known to be down.

@@ -189,7 +189,7 @@ class Fleet:
         if self._contact.is_made:
             return Unavailable(f"the fleet at {urls} is still unavailable after {patience:g} s: {cause}")
         return Unavailable(
-            f"can't connect to {urls}: {cause}; check MAYFLY_URL, and that the fleet is running"
+            f"can't connect to {urls}: {cause}; check MAYFLY_URL and MAYFLY_CA, and that the fleet is running"
         )
 
 

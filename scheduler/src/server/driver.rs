@@ -22,7 +22,9 @@ use super::peers::Peers;
 use super::telemetry::Recorder;
 use super::watchers::Watchers;
 use crate::format::{Checkpoint, Command};
-use crate::replica::{Clock, Commit, Io, Notice, Persist, Recovered, Replica, Standing, TICK_US, Tuning};
+use crate::replica::{
+    Clock, Commit, Io, Notice, Persist, Recovered, Replica, Standing, TICK_US, Tuning,
+};
 use crate::state::State;
 use crate::state::chronicle::Chronicle;
 use crate::store::bucket::Bucket;

@@ -147,6 +147,7 @@ impl Scheduler {
             if spec.egress.is_some() {
                 state.require_format(2)?;
             }
+            state.check_residency(tenant)?;
             state.check_runnable(tenant, spec, host, unix_ms())
         });
         runnable.await?;

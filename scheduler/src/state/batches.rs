@@ -99,6 +99,7 @@ impl State {
             open.attended |= batch.attended;
             return Ok(open.id.clone());
         }
+        self.check_residency(&batch.tenant)?;
         self.admit(&batch.tenant, batch.tasks)?;
         if self.index.accounts[&batch.tenant].unfinished_batches.len() >= MAX_UNFINISHED_BATCHES {
             let refusal =

@@ -141,6 +141,7 @@ impl State {
             start_us,
             warm,
         };
+        self.chronicle_try((&id, &job), &result, effects);
         if is_billed {
             let (share, held_us) =
                 (job.spec.resources(), now_us.saturating_sub(job.latest.placed_us));

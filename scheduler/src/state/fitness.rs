@@ -158,7 +158,6 @@ impl State {
         host: Host,
         unix_ms: u64,
     ) -> Result<(), Status> {
-        self.check_residency(tenant)?;
         if spec.template_digest.is_empty() {
             self.digest_of(tenant, &spec.template)?;
         }

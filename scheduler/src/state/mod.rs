@@ -53,13 +53,13 @@ use prost::Message;
 use tonic::Status;
 
 pub(crate) use self::audit::Stretch;
-pub use self::offers::Prospect;
 pub use self::audit::describe_queued;
 pub(crate) use self::blobs::{OBJECT_GRACE, no_such_blob};
 pub use self::fitness::Host;
 pub(crate) use self::index::{Account, Index};
 pub(crate) use self::jobs::JobId;
 pub use self::ledger::{Edit, Item, LEDGER};
+pub use self::offers::Prospect;
 pub use self::sandboxes::lay_tags;
 pub use self::singles::{reused_key, short_hash};
 pub use self::tenants::DEFAULT_TENANT;

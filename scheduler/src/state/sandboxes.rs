@@ -163,6 +163,7 @@ impl State {
         }
         let (tenant, reboot) = (single.tenant.clone(), reboot || single.will_boot_afresh());
         self.index.accounts[&tenant].check_lanes(&Single { reboots: reboot, ..single.clone() })?;
+        self.check_residency(&tenant)?;
         self.admit(&tenant, 1)?;
         let single = self.wake(&id);
         single.reboots = reboot;

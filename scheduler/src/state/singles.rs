@@ -87,6 +87,7 @@ impl State {
             Some(saved) => self.check_source(&single.tenant, single.spec(), saved)?,
             None => self.check_pin(&single.tenant, single.spec())?,
         }
+        self.check_residency(&single.tenant)?;
         self.admit(&single.tenant, u32::try_from(1 + siblings.len()).unwrap_or(u32::MAX))?;
         let account = &self.index.accounts[&single.tenant];
         let waiting: usize = account.lanes.values().map(|lane| lane.len()).sum();
@@ -214,6 +215,7 @@ impl State {
         effects: &mut Effects,
     ) {
         let single = self.records.singles.remove(&id).expect("only a live single finishes");
+        self.chronicle_single((&id, &single), &result, effects);
         self.release_manifest(&single.spec().template_digest);
         self.release_manifest(&single.saved);
         let inputs = single.inputs.iter().flat_map(|inputs| inputs.blobs());

@@ -46,6 +46,7 @@ impl State {
         if let Some(job) = self.records.placed(&id).filter(|_| started) {
             self.index.occupy(id.clone(), &job);
             self.audit_start(&id, &job, effects);
+            self.chronicle_placement(&id, &job, effects);
             effects.orders.push((worker, Order::Assign(id)));
         }
     }

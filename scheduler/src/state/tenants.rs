@@ -114,12 +114,9 @@ impl State {
             && !(may_queue && tenant.has_room(account.vms, account.used, spec))
     }
 
-    /// Whether the tenant may queue this many more here, and store any more.
+    /// Whether the tenant may queue this many more, and store any more.
     pub(super) fn admit(&mut self, tenant: &str, count: u32) -> Result<(), Status> {
         let quota = self.tenant_mut(tenant)?.quota.unwrap_or_default();
-        if count > 0 {
-            self.check_residency(tenant)?;
-        }
         let account = &self.index.accounts[tenant];
         if count > 0 && !within(quota.queued, account.queued + u64::from(count)) {
             let (queued, most) = (account.queued, quota.queued);

@@ -11,7 +11,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use mayfly_proto::fleet::Pools;
 use mayfly_proto::types::{self, Resources, Spec};
 use mayfly_telemetry::health::{self, Obstacle};
@@ -124,7 +124,11 @@ impl Ticket {
     pub async fn redeem(self) -> Result<Vm> {
         match self {
             Self::Warm(vm) => Ok(*vm),
-            Self::Cold(made) => made.await.context("the worker is stopping")?,
+            Self::Cold(made) => match made.await {
+                Ok(made) => made,
+                // The pool has closed. The attempt has not failed: the worker's next start gives it a VM.
+                Err(_) => std::future::pending().await,
+            },
         }
     }
 }

@@ -40,6 +40,11 @@ fn await_everywhere(regions: &Regions, what: &str, holds: impl Fn(&User) -> bool
     }
 }
 
+#[track_caller]
+fn await_holdings(regions: &Regions, held: &[&str]) {
+    await_everywhere(regions, &format!("lab holds {held:?}"), |admin| holdings(admin) == held);
+}
+
 fn isolate_home(regions: &Regions) {
     regions.isolate("us");
     for other in ["eu", "ap"] {
@@ -58,10 +63,14 @@ fn writes_hold_everywhere_on_return(regions: &Regions) -> String {
     eu.mayfly("tenant update lab --vms 9 --weight 4").ok();
     us.mayfly("tenant update lab --vms 2 --cpus 6").ok();
     for (user, vms) in [(&us, 2), (&eu, 9), (&ap, 2)] {
-        assert_eq!(holdings(user), ["emulated", "root", "token"]);
-        let tenants = user.list("tenant list");
-        let quota = &row(&tenants, json!({"name": "lab", "weight": 4}))["quota"];
-        assert_eq!((&quota["vms"], &quota["cpus"]), (&json!(vms), &json!(6)));
+        eventually(&format!("the quota is {vms} VMs and 6 CPUs"), || {
+            let tenants = user.list("tenant list");
+            let lab = row(&tenants, json!({"name": "lab"}));
+            lab["weight"] == 4 && lab["quota"]["vms"] == vms && lab["quota"]["cpus"] == 6
+        });
+    }
+    await_holdings(regions, &["emulated", "root", "token"]);
+    for user in [&eu, &ap] {
         assert_eq!(user.mayfly("secret jwks").ok(), us.mayfly("secret jwks").ok());
     }
     assert!(us.mayfly("secret jwks").ok().contains("Ed25519"));
@@ -85,12 +94,16 @@ fn a_package_reaches_every_region(regions: &Regions) {
         call.in_folder(regions.path("")).ok()
     };
     add("eu");
-    let stored = |name| column(&regions.at(name).list("kernel list"), "version");
-    assert_eq!(ALL.map(stored), [["v9.0.0"]; 3]);
+    let await_stored = |versions: &[&str]| {
+        await_everywhere(regions, &format!("{versions:?} are stored"), |admin| {
+            column(&admin.list("kernel list"), "version") == versions
+        });
+    };
+    await_stored(&["v9.0.0"]);
     regions.at("ap").mayfly("kernel remove v9.0.0").ok();
-    assert!(ALL.map(stored).iter().all(Vec::is_empty));
+    await_stored(&[]);
     add("us");
-    assert_eq!(ALL.map(stored), [["v9.0.0"]; 3]);
+    await_stored(&["v9.0.0"]);
 }
 
 fn revocations_need_no_home_and_win(regions: &Regions, key: &str) {
@@ -102,6 +115,7 @@ fn revocations_need_no_home_and_win(regions: &Regions, key: &str) {
     eu.mayfly(&format!("tenant key revoke {}", id_of(key))).ok();
     eu.mayfly("tenant ungrant lab root").ok();
     eu.mayfly("kernel revoke v9.0.0 --reason CVE-0000-1").ok();
+    eventually("ap hears from eu", || ap.mayfly("kernel list --json").ok().contains("CVE-0000-1"));
     ap.with_key(key.into()).mayfly("tenant list").refused("has been revoked");
     assert_eq!(holdings(&ap), ["emulated"]);
     let copied = json!({"action": "revoke-key", "target": id_of(key), "copied_from": "eu"});
@@ -120,7 +134,7 @@ fn revocations_need_no_home_and_win(regions: &Regions, key: &str) {
 
     regions.await_linked(&ALL);
     ap.grant("lab", "root");
-    assert_eq!(ALL.map(|name| holdings(&regions.at(name))), [["emulated", "root"]; 3]);
+    await_holdings(regions, &["emulated", "root"]);
 }
 
 fn a_new_leader_goes_on_copying(regions: &mut Regions) {
@@ -138,6 +152,7 @@ fn a_restored_home_catches_up(regions: &mut Regions) {
     us.mayfly(&format!("tenant key revoke {}", id_of(&doomed))).ok();
     let newer = us.mayfly("tenant key create lab").word();
     us.with_key(newer.clone()).set_secret("kept --host api.test", VALUE);
+    await_holdings(regions, &["emulated", "root", "kept"]);
     let sealing = fs::read(regions.path("us-s1/secrets.key")).unwrap();
 
     let (_, address) = regions.node("us-s1").addresses().unwrap();
@@ -184,12 +199,21 @@ fn a_template_from_one_region_runs_in_another_that_is_cut_off() {
         call(&eu, "template build tiny --image image.tar").ok();
         let digests =
             |user: &User| column(&user.with_key(key.clone()).list("template list"), "digest");
-        assert_eq!([digests(&us), digests(&ap)], [digests(&eu), digests(&eu)]);
+        let built = digests(&eu);
+        assert_eq!(built.len(), 1);
+        await_everywhere(regions, "the template is there", |admin| digests(admin) == built);
 
         us.mayfly("tenant update lab --residency eu,mars").refused("there is no region \"mars\"");
         eu.mayfly("tenant update lab --residency eu").ok();
+        let await_residency = |rule: serde_json::Value| {
+            await_everywhere(regions, &format!("the residency is {rule}"), |admin| {
+                row(&admin.list("tenant list"), json!({"name": "lab"}))["residency"] == rule
+            });
+        };
+        await_residency(json!(["eu"]));
         call(&ap, "run --region ap true").refused("residency");
         us.mayfly("tenant update lab --residency any").ok();
+        await_residency(json!([]));
 
         regions.isolate("ap");
         regions.await_seen("ap", "us", "unreachable");

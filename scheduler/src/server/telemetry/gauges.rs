@@ -30,7 +30,7 @@ const ROLLOUT_STATES: [(&str, RolloutState); 7] = [
 type Series = Vec<(&'static str, u64)>;
 
 pub fn watch(scheduler: &Scheduler, dir: &Path) {
-    watch_node(Arc::clone(scheduler.member()), dir.into());
+    watch_node(Arc::clone(scheduler.member()), vec![dir.into()]);
     watch_raft(scheduler);
     watch_region(scheduler);
 }

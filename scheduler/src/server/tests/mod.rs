@@ -61,6 +61,7 @@ impl Node {
         (listener, address): (TcpListener, String),
     ) -> Self {
         let config = Config {
+            region: None,
             dir: dir.path().into(),
             name: name.parse().unwrap(),
             join: join.map(|token| token.to_text()),
@@ -88,7 +89,7 @@ impl Node {
         let token = JoinToken { digest, role, expires_unix_ms: u64::MAX, key: String::new() };
         self.scheduler.propose("", Op::AddJoinToken(token)).await.unwrap();
         let authority = self.scheduler.member().credentials().authority;
-        Token { authority, addresses: vec![self.address.clone()], secret }
+        Token { authority, addresses: vec![self.address.clone()], secret, ..Token::default() }
     }
 
     async fn administer(&self, change: Kind) {

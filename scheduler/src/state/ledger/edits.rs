@@ -70,7 +70,11 @@ impl State {
                 (Item::Template(put.tenant.clone(), request.name.clone()), Edit::Write)
             }
             Op::DeleteTemplate(named) => {
-                self.lasting_template(&named.tenant, &named.name)?;
+                // A name that a further region lacks may be on its way there.
+                let known = tenants.get(&named.tenant)?.templates.get(&named.name);
+                if known.map_or(self.is_home(), |alias| alias.temporary) {
+                    return None;
+                }
                 (Item::Template(named.tenant.clone(), named.name.clone()), Edit::Delete)
             }
             Op::AddPackage(stored) => {
@@ -106,18 +110,26 @@ impl State {
             self.admit(tenant, 0)?;
         }
         let reply = self.execute(op, key.clone(), effects)?;
-        self.enter(&item, edit, key, effects);
+        // The clock only puts a restored home's write after those that its backup lacked.
+        self.enter(&item, edit, key, self.time().unix_ms, effects);
         Ok(reply)
     }
 
-    pub(super) fn enter(&mut self, item: &Item, edit: Edit, by: String, effects: &mut Effects) {
+    pub(super) fn enter(
+        &mut self,
+        item: &Item,
+        edit: Edit,
+        by: String,
+        least_version: u64,
+        effects: &mut Effects,
+    ) {
         let Some(epoch) = self.records.ledger.as_ref().map(|ledger| ledger.epoch) else { return };
         let mut mark = self.records.mark(&item.to_string()).cloned().unwrap_or_default();
         match edit {
             // A repeated request must not outrank the key's revocation.
             Edit::Write if matches!(item, Item::Key(_)) && mark.serial != 0 => return,
-            Edit::Write => mark.record_write(epoch, self.time().unix_ms, false),
-            Edit::Delete => mark.record_write(epoch, self.time().unix_ms, true),
+            Edit::Write => mark.record_write(epoch, least_version, false),
+            Edit::Delete => mark.record_write(epoch, least_version, true),
             Edit::Revoke(left) => {
                 *mark.revoked.entry(epoch).or_default() += 1;
                 mark.withdrawal = left.map(|grant| Withdrawal {

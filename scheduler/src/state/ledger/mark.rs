@@ -23,9 +23,9 @@ impl Mark {
         grant.as_ref().map(|grant| (*rank, grant.reason.as_str(), grant.granted_by.as_str()))
     }
 
-    /// The clock only puts a restored home's write after those that its backup lacked.
-    pub(super) fn record_write(&mut self, epoch: u64, unix_ms: u64, deletes: bool) {
-        let version = self.last_write().map_or(1, |(version, _)| version + 1).max(unix_ms);
+    pub(super) fn record_write(&mut self, epoch: u64, least_version: u64, deletes: bool) {
+        let version = self.last_write().map_or(1, |(version, _)| version.saturating_add(1));
+        let version = version.max(least_version);
         self.write = Some(Write { version, epoch, deletes, seen: self.revoked.clone() });
     }
 

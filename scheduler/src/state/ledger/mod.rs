@@ -88,10 +88,13 @@ impl State {
         }
         self.records.ledger = Some(Ledger { epoch, ..Ledger::default() });
         if self.is_home() {
+            // A home that is restored from before its first region opens a second ledger, with older
+            // items. So these versions are below any clock's, and fall as time passes.
+            let version = u64::from(u32::MAX).saturating_sub(self.time().unix_ms / 1000);
             for item in self.records.items() {
                 let is_revoked = matches!(&item, Item::Key(id) if self.records.keys[id].revoked);
                 let edit = if is_revoked { Edit::Revoke(None) } else { Edit::Write };
-                self.enter(&item, edit, String::new(), effects);
+                self.enter(&item, edit, String::new(), version, effects);
             }
         }
     }

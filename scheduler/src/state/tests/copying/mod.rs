@@ -28,7 +28,7 @@ fn regions() -> [Fleet; 3] {
         }
         let listed = ["us", "eu", "ap"].map(|name| (name.into(), Region::default()));
         fleet.state.records.regions = listed.into();
-        fleet.apply(Op::OpenLedger(short_hash(name))).unwrap();
+        fleet.open_ledger(short_hash(name), 2);
         fleet
     });
     settle(&mut all);
@@ -62,6 +62,14 @@ fn settle(all: &mut [Fleet; 3]) {
 }
 
 impl Fleet {
+    /// Opening versions count the seconds that are left of a 32-bit clock, and must be below those
+    /// of writes. The tests' writes are made near zero.
+    fn open_ledger(&mut self, epoch: u64, seconds_left: u64) {
+        self.time.unix_ms = (u64::from(u32::MAX) - seconds_left) * 1000;
+        self.apply(Op::OpenLedger(epoch)).unwrap();
+        self.time.unix_ms = 0;
+    }
+
     fn add_key(&mut self, id: &str) -> Reply {
         self.administer(Kind::AddKey(Key {
             digest: id.into(),
@@ -180,12 +188,33 @@ fn a_restored_home_gets_back_what_its_backup_lacked_and_revives_no_key() {
 }
 
 #[test]
+fn a_home_restored_from_before_its_first_region_undoes_nothing() {
+    let mut all = regions();
+    all[0].reside(&["eu"]).unwrap();
+    settle(&mut all);
+    let records = &mut all[0].state.records;
+    records.ledger = None;
+    records.tenants.get_mut("a").unwrap().residency.clear();
+    records.tenants.get_mut("b").unwrap().weight = 9;
+    let backup = all[0].backup();
+    all[0].restore(backup, "new".into());
+    all[0].open_ledger(u64::MAX, 1);
+    settle(&mut all);
+    for fleet in &all {
+        assert_eq!(fleet.state.residency("a"), ["eu"]);
+        assert_eq!(fleet.state.records.tenants["b"].weight, 1);
+    }
+}
+
+#[test]
 fn only_the_home_writes_but_a_quota_and_a_temporary_template_are_local() {
     let mut all = regions();
     assert_eq!(all[1].add_key(KEY).unwrap_err().code(), Code::FailedPrecondition);
     assert_eq!(all[1].reside(&["eu"]).unwrap_err().code(), Code::FailedPrecondition);
     all[1].store("x", 1);
     assert_eq!(all[1].put("t", &["x"], false).unwrap_err().code(), Code::FailedPrecondition);
+    let unseen = Op::DeleteTemplate(crate::format::Named { tenant: "a".into(), name: "t".into() });
+    assert_eq!(all[1].apply(unseen).unwrap_err().code(), Code::FailedPrecondition);
     all[1].put("t", &["x"], true).unwrap();
 
     all[1].set_tenant("a", 0, Quota { vms: 7, ..Quota::default() });
