@@ -17,6 +17,7 @@ use mayfly_proto::fleet::{Credentials, Token};
 use mayfly_proto::id::NodeName;
 use mayfly_proto::types::Role;
 use mayfly_proto::unix_ms;
+use tokio::runtime::Runtime;
 
 pub use self::stop::{Stop, stop_requested};
 use crate::config::ConfigOptions;
@@ -88,8 +89,11 @@ pub fn name_or_default(name: Option<NodeName>, role: &str) -> Result<NodeName> {
 }
 
 /// The runtime is never dropped: that would drop the worker's VMs, which destroys them.
-fn serve(daemon: impl Future<Output = Result<()>>) -> Result<std::process::ExitCode> {
-    let runtime = Box::leak(Box::new(tokio::runtime::Runtime::new()?));
+fn serve(
+    runtime: Runtime,
+    daemon: impl Future<Output = Result<()>>,
+) -> Result<std::process::ExitCode> {
+    let runtime = Box::leak(Box::new(runtime));
     runtime.spawn(async {
         // Left to itself, the allocator keeps most of what the last burst of work needed.
         loop {

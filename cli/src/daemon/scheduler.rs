@@ -25,6 +25,9 @@ use crate::{backup, units};
 pub const PUBLIC_ADDRESS_FILE: &str = "public-address";
 pub const DEFAULT_FLEET_ADDRESS: &str = "127.0.0.1:7071";
 const FLEET_ADDRESS_FILE: &str = "fleet-address";
+/// Threads for blocking work take turns, so a trickle would keep all that a burst has made, and each
+/// holds on to what others have freed of its memory.
+const IDLE_THREAD_LIFE: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
@@ -108,7 +111,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     args.telemetry.start_logging(args.node.lifeline);
     let telemetry = args.telemetry.clone();
-    super::serve(telemetry.around(Role::Scheduler, name, serve(args, certificate, join)))
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.enable_all().thread_keep_alive(IDLE_THREAD_LIFE).build()?;
+    super::serve(runtime, telemetry.around(Role::Scheduler, name, serve(args, certificate, join)))
 }
 
 async fn serve(args: Args, certificate: Option<Certificate>, join: Option<String>) -> Result<()> {

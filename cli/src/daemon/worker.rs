@@ -124,14 +124,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let emulation = if args.emulate { Emulation::Always } else { Emulation::Never };
     let trust = args.trust.settings()?;
     let worker = Worker::set_up(&dir, emulation, trust, &std::env::current_exe()?, AGENT)?;
-    super::serve(args.telemetry.around(Role::Worker, config.name.clone(), async {
-        let (draining, stop) = super::stop::watch(lifeline)?;
-        let stop = async {
-            match stop.await {
-                Stop::Signal => mayfly_worker::Stop::LeavingSandboxes,
-                Stop::LifelineCut => mayfly_worker::Stop::DestroyingAll,
-            }
-        };
-        worker.serve(Config { draining, ..config }, stop).await
-    }))
+    super::serve(
+        tokio::runtime::Runtime::new()?,
+        args.telemetry.around(Role::Worker, config.name.clone(), async {
+            let (draining, stop) = super::stop::watch(lifeline)?;
+            let stop = async {
+                match stop.await {
+                    Stop::Signal => mayfly_worker::Stop::LeavingSandboxes,
+                    Stop::LifelineCut => mayfly_worker::Stop::DestroyingAll,
+                }
+            };
+            worker.serve(Config { draining, ..config }, stop).await
+        }),
+    )
 }
