@@ -13,7 +13,7 @@ use mayfly_proto::public::{
     run_frame,
 };
 use mayfly_proto::types::TunnelFrame;
-use mayfly_proto::wish::UNPLACED_HEADER;
+use mayfly_proto::wish::{REGION_HEADER, UNPLACED_HEADER, region_named_by};
 use prost::Message;
 use tonic::body::Body;
 use tonic::metadata::MetadataMap;
@@ -116,15 +116,21 @@ impl Gateway {
         let (head, mut body) = request.into_parts();
         let metadata = MetadataMap::from_headers(head.headers.clone());
         let tenant = self.writer(&metadata, Scope::Read).await?.tenant;
-        let pinned = pin(&self.scheduler.state(), &head.headers)?;
-        if is_get_blob && pinned.is_none() {
-            return self.seek_blob(&tenant, head, read_ahead(&mut body).await?, arrival).await;
-        }
         let mut id = None;
         if let Some(find_id) = find_id {
             let read = read_ahead(&mut body).await?;
             id = first_message(&read).and_then(find_id).filter(|id| !id.is_empty());
             body = put_back(read, body);
+        }
+        // Clients pin an id's own region, and an id of no known region is refused as any unknown one is.
+        let is_implied =
+            |id| head.headers.get(REGION_HEADER).is_some_and(|it| it == region_named_by(id));
+        let pinned = match id.as_deref().is_some_and(is_implied) {
+            true => None,
+            false => pin(&self.scheduler.state(), &head.headers)?,
+        };
+        if is_get_blob && pinned.is_none() {
+            return self.seek_blob(&tenant, head, read_ahead(&mut body).await?, arrival).await;
         }
         let region = match id {
             Some(id) => {
