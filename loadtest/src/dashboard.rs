@@ -18,8 +18,7 @@ pub async fn run(args: &Args) -> Result<Vec<Measure>> {
     let cluster = Cluster::start(Vec::new()).await?;
     let _workers = cluster.add_workers(None, "worker", args.workers, 0).await?;
     let client = cluster.client(0..REPLICAS)?;
-    let batch = work::create_batch(&client, args.tasks).await?;
-    tokio::try_join!(work::upload(&client, &batch), work::collect(&client, &batch))?;
+    let batch = work::run_batch(&client, args.tasks).await?;
 
     let Config { urls, key, .. } = cluster.config([0]);
     let http = reqwest::Client::builder().no_proxy().build()?;

@@ -83,8 +83,7 @@ fn is_too_much(error: &anyhow::Error) -> bool {
 
 async fn stall(cluster: &Cluster, count: u16) -> Result<[Measure; 2]> {
     let client = cluster.client(0..REPLICAS)?;
-    let batch = work::create_batch(&client, BATCH_TASKS).await?;
-    tokio::try_join!(work::upload(&client, &batch), work::collect(&client, &batch))?;
+    let batch = work::run_batch(&client, BATCH_TASKS).await?;
     let (leader, before) = (cluster.leader().await?, cluster.memory_at_rest_mib().await?);
     let mut readers = Vec::new();
     for _ in 0..count {

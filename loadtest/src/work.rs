@@ -74,12 +74,16 @@ pub async fn create_batch(client: &Client, tasks: u32) -> Result<Batch> {
         .await?)
 }
 
-/// From creating a batch until every result has been checked.
-pub async fn time_batch(client: &Client, tasks: u32) -> Result<Duration> {
-    let began = Instant::now();
+/// Returns once every result has been checked.
+pub async fn run_batch(client: &Client, tasks: u32) -> Result<Batch> {
     let batch = create_batch(client, tasks).await?;
     tokio::try_join!(upload(client, &batch), collect(client, &batch))?;
-    Ok(began.elapsed())
+    Ok(batch)
+}
+
+pub async fn time_batch(client: &Client, tasks: u32) -> Result<Duration> {
+    let began = Instant::now();
+    run_batch(client, tasks).await.map(|_| began.elapsed())
 }
 
 pub async fn upload(client: &Client, batch: &Batch) -> Result<()> {
