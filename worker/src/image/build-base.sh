@@ -49,6 +49,9 @@ CONF
     # A setting, because an upgrade of Python would bring back a deleted EXTERNALLY-MANAGED.
     printf '[global]\nbreak-system-packages = true\n' >"$root/etc/pip.conf"
 
+    # Every program starts by loading LANG, which is then one file in place of twelve and a search.
+    chroot "$root" localedef --quiet --add-to-archive /usr/lib/locale/C.utf8
+
     # These came from the building host, or differ between a build by root and one by a user.
     echo mayfly >"$root/etc/hostname"
     printf '127.0.0.1\tlocalhost\n::1\tlocalhost\n' >"$root/etc/hosts"
