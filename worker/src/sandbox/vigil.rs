@@ -32,6 +32,10 @@ impl Sandbox {
             self.witness
                 .alert(Tripwire::VmmSeccomp, "the VMM made a system call that its filter forbids");
         }
+        if ending.panic().is_some() {
+            let id = &self.attempt.sandbox_id;
+            tracing::warn!(id, "a guest panicked, and its console ended with {:?}", ending.console);
+        }
         ending.verdict()
     }
 

@@ -28,6 +28,11 @@ impl Ending {
         crashed(&self.to_string())
     }
 
+    /// What the guest's kernel gave as the cause.
+    pub fn panic(&self) -> Option<&str> {
+        self.console.lines().find_map(|line| Some(line.split_once("Kernel panic - ")?.1))
+    }
+
     pub fn hit_seccomp(&self) -> bool {
         self.signal == Some(libc::SIGSYS) || self.code == Some(FIRECRACKER_BAD_SYSCALL)
     }
@@ -45,9 +50,8 @@ impl Ending {
 impl std::fmt::Display for Ending {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let quote = |line: &str| line.trim().chars().take(MAX_QUOTE_CHARS).collect::<String>();
-        let panic = self.console.lines().find_map(|line| line.split_once("Kernel panic - "));
-        match (panic, self.complaint.trim().lines().last(), self.signal, self.code) {
-            (Some((_, cause)), ..) => write!(out, "the guest kernel panicked: {}", quote(cause)),
+        match (self.panic(), self.complaint.trim().lines().last(), self.signal, self.code) {
+            (Some(cause), ..) => write!(out, "the guest kernel panicked: {}", quote(cause)),
             (_, _, Some(signal), _) => write!(out, "the VMM died of signal {signal}"),
             (_, Some(complaint), ..) => out.write_str(&quote(complaint)),
             (.., Some(code @ 1..)) => write!(out, "the VMM exited with {code}"),

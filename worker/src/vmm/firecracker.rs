@@ -109,10 +109,13 @@ impl Driver for Firecracker {
         // Tracking lets the snapshot leave out the memory that the guest never touched.
         let machine = json!({"vcpu_count": spec.cpus, "mem_size_mib": spec.memory_mib, "track_dirty_pages": true});
         api.put("machine-config", machine).await?;
+        // An asynchronous page fault is a promise of the host's, which a restored guest's new host
+        // knows nothing of.
+        let boot_args = format!("{KERNEL_ARGS} reboot=k pci=off no-kvmapf");
         let source = json!({
             "kernel_image_path": in_jail(file::KERNEL),
             "initrd_path": in_jail(file::INITRAMFS),
-            "boot_args": format!("{KERNEL_ARGS} reboot=k pci=off"),
+            "boot_args": boot_args,
         });
         api.put("boot-source", source).await?;
         for (name, read_only) in [(file::TEMPLATE, true), (file::DISK, false)] {
