@@ -17,6 +17,7 @@ use mayfly_proto::types::{Exit, Outcome, Part, Reaction, Resources, Role, Worker
 use rustix::process::{Gid, Uid};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::cache::Cache;
 use crate::drain::drain;
@@ -174,6 +175,8 @@ impl Worker {
             config.draining.cancelled().await;
             drain(&node, config.drain_timeout).await;
         };
+        // On the runtime's own threads, an order gets from the socket to its VM with no thread woken.
+        let link = tokio::spawn(link::run(Arc::clone(&node), Arc::clone(&member)));
         let (how, outcome) = tokio::select! {
             how = stop => (how, Ok(())),
             () = drained => (Stop::LeavingSandboxes, Ok(())),
@@ -181,7 +184,7 @@ impl Worker {
             never = member.keep_renewed() => match never {},
             never = node.upgrader.run(&node.around) => match never {},
             _ = jails.helper_lost() => bail!("the root helper has died"),
-            refusal = link::run(Arc::clone(&node), Arc::clone(&member)) => {
+            Ok(refusal) = AbortOnDropHandle::new(link) => {
                 if refusal.message().contains(mayfly_proto::QUARANTINED) {
                     node.halt_all(&Exit::because(Outcome::Cancelled, refusal.message()), Reaction::Quarantine);
                 }

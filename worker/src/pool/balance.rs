@@ -12,6 +12,7 @@ use crate::image::{Root, Unfit};
 use crate::jail::Share;
 
 const RETRY_DELAY: Duration = Duration::from_secs(5);
+const LONGEST_HEAD_START: Duration = Duration::from_secs(1);
 const SHRINK_INTERVAL: Duration = Duration::from_secs(60);
 /// Assignments name the old kernel until the scheduler has heard of a switch.
 const AFTERLIFE: Duration = Duration::from_secs(10);
@@ -125,7 +126,7 @@ impl Pool {
     }
 
     async fn make(self: Arc<Self>, key: Key, root: Arc<Root>, wanted: CancellationToken) {
-        let (factory, Key { spec, kernel }) = (&self.factory, &key);
+        let (factory, Key { spec, kernel }, began) = (&self.factory, &key, Instant::now());
         let made = async {
             let vm = factory.launch(spec, &root, factory.stage(spec, &root, kernel).await?).await?;
             let nobody_waits =
@@ -162,7 +163,7 @@ impl Pool {
         loop {
             let Some(waiter) = kind.waiting.pop_front() else { break kind.ready.extend(made) };
             match waiter.send(made) {
-                Ok(()) => break,
+                Ok(()) => break state.give_head_start(began.elapsed()),
                 Err(unwanted) => made = unwanted,
             }
         }
@@ -173,6 +174,12 @@ impl Pool {
 }
 
 impl State {
+    /// The first command in a VM that had no rehearsal takes about as long as making the VM did.
+    fn give_head_start(&mut self, making_took: Duration) {
+        let until = Instant::now() + making_took.min(LONGEST_HEAD_START);
+        self.paused_until = self.paused_until.max(Some(until));
+    }
+
     fn pause(&mut self, error: &anyhow::Error) {
         tracing::error!("{error:#}");
         self.paused_until = Some(Instant::now() + RETRY_DELAY);

@@ -11,7 +11,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mayfly_proto::fleet::Pools;
 use mayfly_proto::types::{self, Resources, Spec};
 use mayfly_telemetry::health::{self, Obstacle};
@@ -117,17 +117,17 @@ impl Drop for Lease {
 
 pub enum Ticket {
     Warm(Box<Vm>),
-    Cold(oneshot::Receiver<Result<Vm>>),
+    Cold { made: oneshot::Receiver<Result<Vm>>, closed: CancellationToken },
 }
 
 impl Ticket {
     pub async fn redeem(self) -> Result<Vm> {
         match self {
             Self::Warm(vm) => Ok(*vm),
-            Self::Cold(made) => match made.await {
-                Ok(made) => made,
-                // The pool has closed. The attempt has not failed: the worker's next start gives it a VM.
-                Err(_) => std::future::pending().await,
+            Self::Cold { made, closed } => match made.await {
+                // The attempt has not failed: the worker's next start gives it a VM.
+                Err(_) if closed.is_cancelled() => std::future::pending().await,
+                made => made.context("the pool gave up making a VM")?,
             },
         }
     }
@@ -211,7 +211,7 @@ impl Pool {
             kind.target = (kind.target + 1).min(self.capacity.cpus as usize).max(kind.floor);
         }
         self.balance(&mut state, false);
-        Ticket::Cold(made)
+        Ticket::Cold { made, closed: self.closed.clone() }
     }
 
     pub async fn keep_filled(self: Arc<Self>) {
