@@ -33,6 +33,8 @@ pub struct Args {
 pub struct Sample {
     /// Starting the VMM, loading the snapshot, and running the command.
     pub from_snapshot: Duration,
+    /// The part of that which is the same for any VM, and which a worker does ahead.
+    pub vmm_start: Duration,
     /// Sending the command to the agent of a VM that has been running it all along.
     pub straight: Duration,
 }
@@ -107,10 +109,9 @@ pub async fn serve(factory: &Factory) -> Result<()> {
     let running = exercised(factory, &spec).await?;
     for line in std::io::stdin().lines() {
         line?;
-        let sample = Sample {
-            straight: straight(&running).await?,
-            from_snapshot: from_snapshot(factory, &spec, &root).await?,
-        };
+        let straight = straight(&running).await?;
+        let (vmm_start, rest) = from_snapshot(factory, &spec, &root).await?;
+        let sample = Sample { from_snapshot: vmm_start + rest, vmm_start, straight };
         println!("{}", serde_json::to_string(&sample)?);
     }
     Ok(())
@@ -132,8 +133,12 @@ pub async fn echo(vm: &Vm) -> Result<Instant> {
         .with_context(|| format!("echo {finished}"))
 }
 
-/// Making the jail and the disk is left off the clock.
-async fn from_snapshot(factory: &Factory, spec: &Spec, root: &Root) -> Result<Duration> {
+/// The VMM's start, and all the rest. Making the jail and the disk is left off the clock.
+async fn from_snapshot(
+    factory: &Factory,
+    spec: &Spec,
+    root: &Root,
+) -> Result<(Duration, Duration)> {
     let jail = factory.jails.make().await?;
     tokio::time::sleep(SETTLE).await;
     let began = Instant::now();
@@ -145,5 +150,5 @@ async fn from_snapshot(factory: &Factory, spec: &Spec, root: &Root) -> Result<Du
     let vm = factory.launch(spec, root, staged).await?;
     let rest = echo(&vm).await? - began;
     vm.jail.destroy().await;
-    Ok(starting + rest)
+    Ok((starting, rest))
 }
