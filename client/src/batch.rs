@@ -8,7 +8,7 @@ use mayfly_proto::types::Empty;
 use prost::Message;
 
 use crate::calls::fill_key;
-use crate::{Client, Error, Results, Work};
+use crate::{Client, Code, Error, Results, Work};
 
 /// A request is one log entry, and small ones wait behind it.
 const REQUEST_BYTES: usize = 1 << 20;
@@ -98,7 +98,12 @@ impl Client {
     }
 
     pub async fn delete_batch(&self, id: &str) -> Result<(), Error> {
-        self.retry(|mut rpc| async move { rpc.delete_batch(named(id)).await }).await.map(drop)
+        // The fleet refuses an unknown batch, which is also what a try whose answer was lost leaves.
+        self.get_batch(id).await?;
+        match self.retry(|mut rpc| async move { rpc.delete_batch(named(id)).await }).await {
+            Ok(_) | Err(Error::Refused { code: Code::NotFound, .. }) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     /// Says that all the results have arrived, so that the same content next makes a new batch.
