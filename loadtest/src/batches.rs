@@ -20,7 +20,7 @@ pub struct Args {
 }
 
 pub async fn run(args: &Args) -> Result<Vec<Measure>> {
-    let cluster = Cluster::start(Vec::new()).await?;
+    let cluster = Cluster::start().await?;
     let workers = cluster.add_workers(None, "worker", args.workers, 0).await?;
     let client = cluster.client(0..REPLICAS)?;
 
@@ -52,9 +52,13 @@ pub async fn run(args: &Args) -> Result<Vec<Measure>> {
 /// What a task costs at this size, and with ten times the workers and ten times the tasks.
 pub async fn scale(args: &Args) -> Result<Vec<Measure>> {
     let cost = async |times: u16| {
-        let (cluster, tasks) = (Cluster::start(Vec::new()).await?, args.tasks * u32::from(times));
-        let workers = args.workers * usize::from(times);
-        let _workers = cluster.add_workers(None, "worker", workers, 0).await?;
+        let (cluster, tasks) = (Cluster::start().await?, args.tasks * u32::from(times));
+        // A worker holds a descriptor for each replica, so one process might not be allowed them all.
+        let mut processes = Vec::new();
+        for part in 0..times {
+            let name = format!("worker-{part}");
+            processes.push(cluster.add_workers(None, &name, args.workers, 0).await?);
+        }
         let took = work::time_batch(&cluster.client(0..REPLICAS)?, tasks).await?;
         anyhow::Ok((took.as_secs_f64() * 1e6 / f64::from(tasks), cluster.memory_mib("VmHWM")?))
     };

@@ -1,77 +1,54 @@
 //! Three scheduler processes with synced logs, and processes of simulated workers.
 
 use std::fs::{self, File};
-use std::io::Write;
-use std::process::{Child, Command, Stdio};
+use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use mayfly_client::{Client, Config};
 use mayfly_proto::types::Role;
-use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::time::sleep;
 
 use crate::network::Host;
+use crate::process::{Process, names_in};
 
 pub const REPLICAS: usize = 3;
-
-/// Killed on drop.
-pub struct Process(Child);
-
-impl Process {
-    pub fn spawn(command: &mut Command) -> Result<Self> {
-        let child = command.stdin(Stdio::piped()).spawn();
-        Ok(Self(child.with_context(|| format!("can't start {}", command.get_program().display()))?))
-    }
-
-    pub fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(kill_process(Pid::from_child(&self.0), signal)?)
-    }
-
-    pub fn tell(&self, line: &str) -> Result<()> {
-        Ok(writeln!(self.0.stdin.as_ref().context("it is piped")?, "{line}")?)
-    }
-
-    /// A line of its status, such as `VmRSS`.
-    pub fn memory_mib(&self, field: &str) -> Result<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
-        let kib = status.lines().find_map(|line| {
-            line.strip_prefix(field)?.split_whitespace().nth(1)?.parse::<f64>().ok()
-        });
-        Ok(kib.context("the process has ended")? / 1024.0)
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        drop(self.0.kill());
-        drop(self.0.wait());
-    }
-}
 
 pub struct Cluster {
     /// `None` while one is down.
     pub replicas: Vec<Option<Process>>,
     /// Empty if all share loopback.
     pub hosts: Vec<Host>,
+    /// For every scheduler.
+    options: Vec<String>,
     key: String,
     dir: TempDir,
 }
 
 impl Cluster {
-    pub async fn start(hosts: Vec<Host>) -> Result<Self> {
+    /// On loopback.
+    pub async fn start() -> Result<Self> {
+        Self::found(Vec::new(), Vec::new(), crate::scratch()?).await
+    }
+
+    /// Each on one of these hosts.
+    pub async fn start_apart(hosts: Vec<Host>, worker_grace: Duration) -> Result<Self> {
+        let (dir, addresses) = (crate::scratch()?, Vec::from_iter(hosts.iter().map(Host::address)));
+        let own = rcgen::generate_simple_self_signed(addresses)?;
+        fs::write(dir.path().join("cert.pem"), own.cert.pem())?;
+        fs::write(dir.path().join("key.pem"), own.signing_key.serialize_pem())?;
+        let grace = format!("--worker-grace={}ms", worker_grace.as_millis());
+        let options = vec!["--tls-cert=cert.pem".into(), "--tls-key=key.pem".into(), grace];
+        Self::found(hosts, options, dir).await
+    }
+
+    async fn found(hosts: Vec<Host>, options: Vec<String>, dir: TempDir) -> Result<Self> {
         let replicas = (0..REPLICAS).map(|_| None).collect();
-        let mut cluster = Self { replicas, hosts, key: String::new(), dir: crate::scratch()? };
-        if !cluster.hosts.is_empty() {
-            let own = rcgen::generate_simple_self_signed(Vec::from_iter(
-                cluster.hosts.iter().map(Host::address),
-            ))?;
-            fs::write(cluster.dir.path().join("cert.pem"), own.cert.pem())?;
-            fs::write(cluster.dir.path().join("key.pem"), own.signing_key.serialize_pem())?;
-        }
+        let mut cluster = Self { replicas, hosts, options, key: String::new(), dir };
         cluster.start_replica(0, None)?;
-        let key_file = cluster.dir.path().join("0/admin.key");
+        let key_file = cluster.folder().join(Self::name_of(Role::Scheduler, 0)).join("admin.key");
         until("the fleet is founded", async || Ok(key_file.exists())).await?;
         cluster.key = fs::read_to_string(key_file)?.trim().into();
         let token = cluster.client([0])?.create_join_token(Role::Scheduler, None).await?;
@@ -88,42 +65,51 @@ impl Cluster {
         )
     }
 
+    /// It holds each daemon's folder and log, under that daemon's name.
+    pub fn folder(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// Whether it outlives this.
+    pub fn keep_folder(&mut self, keep: bool) {
+        self.dir.disable_cleanup(keep);
+    }
+
+    pub fn name_of(role: Role, number: usize) -> String {
+        format!("{}-{number}", role.name())
+    }
+
+    /// What starts a daemon, less the options of its role.
+    pub fn daemon(
+        &self,
+        role: Role,
+        number: usize,
+        host: Option<&Host>,
+        token: Option<&str>,
+    ) -> Result<Command> {
+        let name = Self::name_of(role, number);
+        let log = self.folder().join(format!("{name}.log"));
+        let log = File::options().create(true).append(true).open(log)?;
+        let mut command = Host::command(host, crate::mayfly()?);
+        command.args([role.name(), "--lifeline", "--name", &name, "--dir"]);
+        command.arg(self.folder().join(&name)).current_dir(self.folder());
+        command.stdout(log.try_clone()?).stderr(log);
+        command.envs(token.map(|token| ("MAYFLY_JOIN_TOKEN", token)));
+        Ok(command)
+    }
+
     pub fn start_replica(&mut self, replica: usize, token: Option<&str>) -> Result<()> {
-        let log = File::options()
-            .create(true)
-            .append(true)
-            .open(self.dir.path().join(format!("{replica}.log")))?;
-        let mut command = Host::command(self.hosts.get(replica), crate::mayfly()?);
-        command
-            .current_dir(&self.dir)
-            .stderr(log)
-            .envs(token.map(|token| ("MAYFLY_JOIN_TOKEN", token)));
-        command.args([
-            "scheduler",
-            "--lifeline",
-            "--dir",
-            &replica.to_string(),
-            "--name",
-            &format!("scheduler-{replica}"),
-        ]);
-        command.args([
-            "--listen",
-            &self.address(replica, 7000),
-            "--fleet-listen",
-            &self.address(replica, 7100),
-        ]);
-        if !self.hosts.is_empty() {
-            command.args([
-                "--tls-cert",
-                "cert.pem",
-                "--tls-key",
-                "key.pem",
-                "--worker-grace",
-                "4s",
-            ]);
-        }
+        let mut command = self.daemon(Role::Scheduler, replica, self.hosts.get(replica), token)?;
+        command.args(&self.options).args(["--listen", &self.address(replica, 7000)]);
+        command.args(["--fleet-listen", &self.address(replica, 7100)]);
         self.replicas[replica] = Some(Process::spawn(&mut command)?);
         Ok(())
+    }
+
+    pub async fn kill_for(&mut self, replica: usize, length: Duration) -> Result<()> {
+        self.replicas[replica] = None;
+        sleep(length).await;
+        self.start_replica(replica, None)
     }
 
     /// It tries the replicas in this order.
@@ -137,7 +123,7 @@ impl Cluster {
             .into_iter()
             .map(|replica| format!("{scheme}://{}", self.address(replica, 7000)))
             .collect();
-        let authority = Some(self.dir.path().join("cert.pem"));
+        let authority = (!self.hosts.is_empty()).then(|| self.folder().join("cert.pem"));
         Config { authority, ..Config::new(urls.join(","), &self.key) }
     }
 
@@ -151,6 +137,10 @@ impl Cluster {
             Ok(self.count(&["leader", "follower"]).await? == REPLICAS)
         })
         .await
+    }
+
+    pub async fn until_ready(&self, workers: usize) -> Result<()> {
+        until("the workers are ready", async || Ok(self.count(&["ready"]).await? >= workers)).await
     }
 
     pub async fn leader(&self) -> Result<usize> {
@@ -171,8 +161,7 @@ impl Cluster {
         let mut command = Host::command(host, std::env::current_exe()?);
         command.args(["workers", &token, name, &count.to_string(), &task_ms.to_string()]);
         let process = Process::spawn(&mut command)?;
-        until("the workers are ready", async || Ok(self.count(&["ready"]).await? >= wanted))
-            .await?;
+        self.until_ready(wanted).await?;
         Ok(process)
     }
 
@@ -181,13 +170,15 @@ impl Cluster {
         self.memory_mib("VmRSS")
     }
 
-    /// How many times a replica has become the leader, by their logs.
+    /// How many times a replica has become the leader.
     pub fn elections(&self) -> Result<usize> {
-        let count = |replica| {
-            let log = fs::read_to_string(self.dir.path().join(format!("{replica}.log")))?;
-            Ok(log.matches("leading in term").count())
-        };
-        (0..REPLICAS).map(count).sum()
+        self.count_in_logs("leading in term")
+    }
+
+    pub fn count_in_logs(&self, words: &str) -> Result<usize> {
+        let logs = names_in(self.folder())?.into_iter().filter(|name| name.ends_with(".log"));
+        logs.map(|log| Ok(fs::read_to_string(self.folder().join(log))?.matches(words).count()))
+            .sum()
     }
 
     /// The largest among the replicas.

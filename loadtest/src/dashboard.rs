@@ -15,7 +15,7 @@ const ROUNDS: usize = 10;
 const LIMIT_MS: f64 = 500.0;
 
 pub async fn run(args: &Args) -> Result<Vec<Measure>> {
-    let cluster = Cluster::start(Vec::new()).await?;
+    let cluster = Cluster::start().await?;
     let _workers = cluster.add_workers(None, "worker", args.workers, 0).await?;
     let client = cluster.client(0..REPLICAS)?;
     let batch = work::run_batch(&client, args.tasks).await?;

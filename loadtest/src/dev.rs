@@ -1,9 +1,7 @@
 //! A `mayfly dev` fleet that ends with this process.
 
-use std::ffi::OsStr;
 use std::fs;
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +10,8 @@ use mayfly_proto::types::Isolation;
 use mayfly_worker::host;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
+
+use crate::process::{self, Process, names_in, processes_in};
 
 #[derive(Clone, Copy, Default, clap::Args)]
 pub struct Driver {
@@ -40,7 +40,7 @@ impl Driver {
 
 pub struct Dev {
     pub config: Config,
-    process: Child,
+    process: Process,
     dir: TempDir,
 }
 
@@ -52,12 +52,10 @@ impl Dev {
             .args(["dev", "--lifeline", "--dir"])
             .arg(dir.path())
             .args(args)
-            .args(driver.option())
-            .stdin(Stdio::piped());
-        let mut process =
-            command.spawn().context("can't start the `mayfly` beside this program")?;
+            .args(driver.option());
+        let mut process = Process::spawn(&mut command)?;
         let env = loop {
-            ensure!(process.try_wait()?.is_none(), "the fleet did not start");
+            ensure!(process.is_running(), "the fleet did not start");
             match fs::read_to_string(dir.path().join("env")) {
                 Ok(env) => break env,
                 Err(_) => std::thread::sleep(Duration::from_millis(20)),
@@ -71,16 +69,7 @@ impl Dev {
 
     /// What the CLI prints, given these space-separated arguments.
     pub fn mayfly(&self, words: &str) -> Result<String> {
-        self.mayfly_with(&Vec::from_iter(words.split(' ').map(OsStr::new)))
-    }
-
-    pub fn mayfly_with(&self, words: &[&OsStr]) -> Result<String> {
-        let mut command = Command::new(crate::mayfly()?);
-        command.args(words).stderr(Stdio::inherit());
-        command.envs([("MAYFLY_URL", &self.config.urls), ("MAYFLY_API_KEY", &self.config.key)]);
-        let output = command.output()?;
-        ensure!(output.status.success(), "mayfly failed at {words:?}");
-        Ok(String::from_utf8(output.stdout)?.trim().into())
+        process::mayfly(&self.config, words)
     }
 
     /// The fleet then starts the node again.
@@ -94,7 +83,7 @@ impl Dev {
         let data = self.dir.path().join("worker-1/data");
         let jails = self.jails()?;
         let folder =
-            names_in(&data.join("sandboxes"))?.into_iter().find(|name| name.contains(sandbox));
+            names_in(data.join("sandboxes"))?.into_iter().find(|name| name.contains(sandbox));
         let journal = data
             .join("sandboxes")
             .join(folder.context("the sandbox has no folder")?)
@@ -106,29 +95,12 @@ impl Dev {
     }
 
     pub fn jails(&self) -> Result<Vec<String>> {
-        names_in(&self.dir.path().join("worker-1/data/jails/vms"))
+        names_in(self.dir.path().join("worker-1/data/jails/vms"))
     }
 }
 
-pub fn processes_in(jail: &str) -> Result<Vec<u32>> {
-    let is_inside = |pid: &u32| {
-        fs::read_to_string(format!("/proc/{pid}/cgroup"))
-            .is_ok_and(|cgroups| cgroups.contains(jail))
-    };
-    let names = names_in(Path::new("/proc"))?;
-    Ok(names.iter().filter_map(|name| name.parse().ok()).filter(is_inside).collect())
-}
-
-fn names_in(folder: &Path) -> Result<Vec<String>> {
-    Ok(fs::read_dir(folder)?
-        .flatten()
-        .map(|entry| entry.file_name().to_string_lossy().into())
-        .collect())
-}
-
 impl Drop for Dev {
-    /// Waiting closes its stdin first.
     fn drop(&mut self) {
-        drop(self.process.wait());
+        self.process.wind_up();
     }
 }

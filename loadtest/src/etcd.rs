@@ -13,7 +13,8 @@ use tonic::client::Grpc;
 use tonic::transport::Channel;
 use tonic_prost::ProstCodec;
 
-use crate::cluster::{Process, REPLICAS, until};
+use crate::cluster::{REPLICAS, until};
+use crate::process::Process;
 
 #[derive(Message)]
 struct Put {

@@ -10,15 +10,17 @@ use mayfly_client::Client;
 use rustix::process::Signal;
 use tokio::time::sleep;
 
-use crate::cluster::{Cluster, Process, REPLICAS};
+use crate::cluster::{Cluster, REPLICAS};
 use crate::measure::Measure;
 use crate::network::Host;
+use crate::process::Process;
 use crate::samples::Samples;
 use crate::work;
 
 const TARGET_MS: f64 = 1000.0;
 const TASK_MS: u64 = 20;
 const WORKERS: usize = 4;
+const WORKER_GRACE: Duration = Duration::from_secs(4);
 const BATCH_TASKS: u32 = 20_000;
 /// Long enough for a new leader to be at work before the old one comes back.
 const FAULT_TIME: Duration = Duration::from_secs(2);
@@ -47,7 +49,7 @@ struct Trial {
 
 pub async fn run(args: &Args) -> Result<Vec<Measure>> {
     let hosts = (0..).take(REPLICAS).map(Host::new).collect::<Result<_>>()?;
-    let (cluster, worker_host) = (Cluster::start(hosts).await?, Host::new(9)?);
+    let (cluster, worker_host) = (Cluster::start_apart(hosts, WORKER_GRACE).await?, Host::new(9)?);
     let _workers = cluster.add_workers(Some(&worker_host), "steady", WORKERS, TASK_MS).await?;
     let mut trial = Trial { cluster, worker_host, doomed_workers: None };
     let mut measures = Vec::new();
@@ -138,21 +140,18 @@ async fn inflict(
     // This blocks, so no call begins between here and the fault.
     let began = Instant::now();
     match fault {
-        Fault::KillLeader => cluster.replicas[leader] = None,
-        Fault::FreezeLeader => signal(cluster, Signal::STOP)?,
-        Fault::PartitionLeader => cluster.hosts[leader].set_partitioned(true)?,
+        Fault::KillLeader => cluster.kill_for(leader, FAULT_TIME).await?,
+        Fault::FreezeLeader => {
+            signal(cluster, Signal::STOP)?;
+            sleep(FAULT_TIME).await;
+            signal(cluster, Signal::CONT)?;
+        }
+        Fault::PartitionLeader => cluster.hosts[leader].partition_for(FAULT_TIME).await?,
         Fault::RestartAll => {
             cluster.replicas.fill_with(|| None);
             (0..REPLICAS).try_for_each(|replica| cluster.start_replica(replica, None))?;
         }
         Fault::KillWorkers => *doomed_workers = None,
-    }
-    sleep(FAULT_TIME).await;
-    match fault {
-        Fault::KillLeader => cluster.start_replica(leader, None)?,
-        Fault::FreezeLeader => signal(cluster, Signal::CONT)?,
-        Fault::PartitionLeader => cluster.hosts[leader].set_partitioned(false)?,
-        Fault::RestartAll | Fault::KillWorkers => {}
     }
     Ok(began)
 }

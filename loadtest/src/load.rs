@@ -1,23 +1,19 @@
 //! Open-loop load on real VMs, on this machine or on a fleet that already runs.
-//!
-//! Requests go out on a schedule, and each is timed from when it was due. So a stall shows in every
-//! request that it held up, and not only in the one that was in flight.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use mayfly_client::{Client, Config};
-use mayfly_proto::public::NewTask;
-use mayfly_proto::types::{Inputs, Spec};
-use tokio::time::sleep_until;
+use mayfly_proto::types::{Command, Inputs, Spec};
 
 use crate::dev::{Dev, Driver};
+use crate::heard::{Heard, stored};
 use crate::measure::Measure;
+use crate::open_loop::open_loop;
 use crate::pools::{USUAL_POOL, until_warm};
+use crate::python::{Python, Runner};
 use crate::samples::Samples;
-use crate::timed::{ECHO, Job, Timed, Times, breakdown};
+use crate::timed::{ECHO, Job, Timed, breakdown};
 use crate::{e2b, work};
 
 const SHOWN_FAILURES: usize = 5;
@@ -35,14 +31,16 @@ pub struct Args {
     seconds: u32,
     #[arg(long, value_delimiter = ',', default_value = "run,submit,cli,e2b")]
     through: Vec<Interface>,
-    /// Have each task copy this many KiB from stdin to stdout; only for `run` and `cli`
+    /// Have each task copy this many KiB from stdin to stdout
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=8192))]
     copy_kib: Option<u16>,
     #[command(flatten)]
     driver: Driver,
+    #[command(flatten)]
+    python: Python,
 }
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 enum Interface {
     /// A streamed task over gRPC
     Run,
@@ -52,21 +50,19 @@ enum Interface {
     Cli,
     /// A sandbox and one command through E2B's API, which takes the `root` grant
     E2b,
+    /// `run` of one `AsyncClient` of the Python client
+    Python,
 }
 
 struct Target {
     config: Config,
     client: Client,
     e2b: e2b::Api,
+    python: Option<Runner>,
     job: Job,
 }
 
 pub fn run(args: &Args) -> Result<Vec<Measure>> {
-    let can_stream = |one: &Interface| matches!(one, Interface::Run | Interface::Cli);
-    ensure!(
-        args.copy_kib.is_none() || args.through.iter().all(can_stream),
-        "--copy-kib needs --through run, cli or both"
-    );
     let dev = (!args.fleet).then(|| Dev::start(args.driver, &["--schedulers=3"])).transpose()?;
     let config = match &dev {
         Some(dev) => dev.config.clone(),
@@ -76,7 +72,11 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
         args.copy_kib.map_or(ECHO, |kib| Job::copying(work::noise(0, usize::from(kib) << 10)));
     crate::block_on(async {
         let (client, e2b) = (Client::new(&config)?, e2b::Api::new(&config)?);
-        let (target, mut measures) = (Target { config, client, e2b, job }, Vec::new());
+        let mut python = None;
+        if args.through.contains(&Interface::Python) {
+            python = Some(Runner::start(&args.python.program()?, &config, job.argv).await?);
+        }
+        let (target, mut measures) = (Target { config, client, e2b, python, job }, Vec::new());
         // The label comes from the fleet, since it need not be this machine.
         let first = ECHO.through_api(&target.client, &Spec::default()).await?;
         let driver = Driver::name_of(first.result.isolation());
@@ -90,27 +90,6 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
         }
         Ok(measures)
     })
-}
-
-/// Gives what each request came to, with how late it was begun.
-pub async fn open_loop<T>(
-    count: u32,
-    gap: Duration,
-    send: impl AsyncFn(u32) -> T,
-    mut record: impl FnMut(Duration, T),
-) {
-    let (began, mut running, mut sent) = (Instant::now(), FuturesUnordered::new(), 0);
-    let send = async |number, due: Instant| (due.elapsed(), send(number).await);
-    while sent < count || !running.is_empty() {
-        let due = began + gap * sent;
-        tokio::select! {
-            () = sleep_until(due.into()), if sent < count => {
-                running.push(send(sent, due));
-                sent += 1;
-            }
-            Some((late, outcome)) = running.next() => record(late, outcome),
-        }
-    }
 }
 
 impl Target {
@@ -152,51 +131,27 @@ impl Target {
 
     /// The time to the result, and the fleet's own account of it where the interface gives one.
     async fn send(&self, interface: Interface) -> Result<(Duration, Option<Timed>)> {
-        let (Self { config, client, e2b, job }, began) = (self, Instant::now());
+        let (Self { config, client, e2b, python, job }, began) = (self, Instant::now());
         let timed = match interface {
             Interface::Run => job.through_api(client, &Spec::default()).await?,
             Interface::Submit => {
-                let task = NewTask { command: Some(job.command()), ..NewTask::default() };
-                let id = client.submit_task(task, Inputs::default()).await?;
-                let (ended, whole) = (client.await_task(&id).await?, began.elapsed());
-                let stdout = ended.outputs.and_then(|outputs| outputs.stdout).unwrap_or_default();
-                let result = ended.result.unwrap_or_default();
-                job.check(&result, &stdout.data)?;
-                Timed { times: Times { first_output: whole, whole }, result }
+                let inputs =
+                    Inputs { stdin: stored(client, job.stdin.clone()).await?, ..Inputs::default() };
+                let command = Command { max_output: job.stdout.len() as u64, ..job.command() };
+                job.timed(began, Heard::from_submission(client, command, inputs).await?)?
             }
             Interface::Cli => return Ok((job.through_cli(config).await?.whole, None)),
             Interface::E2b => {
-                let ((id, _), whole) = (e2b.echo(began).await?, began.elapsed());
-                client.kill_sandbox(&id).await?;
-                return Ok((whole, None));
+                let sandbox = e2b.create().await?;
+                let (ran, whole) = (sandbox.run(job).await, began.elapsed());
+                client.kill_sandbox(&sandbox.id).await?;
+                return ran.map(|()| (whole, None));
+            }
+            Interface::Python => {
+                python.as_ref().expect("it was asked for").run(job).await?;
+                return Ok((began.elapsed(), None));
             }
         };
         Ok((timed.times.whole, Some(timed)))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use tokio::sync::Barrier;
-
-    use super::*;
-
-    #[test]
-    fn no_request_waits_for_an_earlier_one_and_a_stall_counts_against_those_that_were_due() {
-        let (all_in_flight, stall, mut lateness) =
-            (Barrier::new(5), Duration::from_millis(50), Vec::new());
-        let send = async |number| {
-            std::thread::sleep(if number == 0 { stall } else { Duration::ZERO });
-            all_in_flight.wait().await;
-            number
-        };
-        let record = |late, number| lateness.push((number, late));
-        let run = async {
-            open_loop(5, stall / 10, send, record).await;
-            Ok(())
-        };
-        crate::block_on(run).unwrap();
-        lateness.sort();
-        assert!(lateness.len() == 5 && lateness[4].1 >= stall * 6 / 10, "{lateness:?}");
     }
 }

@@ -10,20 +10,24 @@ mod e2b;
 mod egress;
 mod etcd;
 mod faults;
+mod heard;
 mod load;
 mod measure;
 mod miss;
 mod network;
 mod nomad;
+mod open_loop;
 mod overload;
 mod plot;
 mod pools;
+mod process;
 mod python;
 mod rollout;
 mod samples;
 mod sandboxes;
 mod simulated;
 mod singles;
+mod soak;
 mod start;
 mod timed;
 mod work;
@@ -35,7 +39,22 @@ use clap::Parser;
 
 use self::measure::Measure;
 
-const ALL: &str = "load start miss crowds batches scale singles overload faults egress sandboxes python e2b dashboard";
+const ALL: [&str; 14] = [
+    "load --through=run,submit,cli,e2b,python",
+    "start",
+    "miss",
+    "crowds",
+    "batches",
+    "scale",
+    "singles",
+    "overload",
+    "faults",
+    "egress",
+    "sandboxes",
+    "python",
+    "e2b",
+    "dashboard",
+];
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -55,7 +74,7 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Suite {
-    /// Every suite that needs no file, at its default size
+    /// Every suite but `rollout` and `soak`, at its default size
     All,
     /// Open-loop load through each interface, here or on a fleet that already runs
     Load(load::Args),
@@ -85,6 +104,8 @@ enum Suite {
     E2b(e2b::Args),
     /// Starts before, during and after a rollout of the guest kernel, on real VMs
     Rollout(rollout::Args),
+    /// Mixed work on real VMs under random faults, and what that leaks; it takes root or sudo
+    Soak(soak::Args),
     /// The dashboard's calls after a large batch, with simulated workers
     Dashboard(batches::Args),
     #[command(hide = true)]
@@ -138,11 +159,14 @@ fn run(suite: Suite, words: &[String]) -> Result<Vec<Measure>> {
         Suite::Dashboard(args) => network::isolated(words, || block_on(dashboard::run(&args))),
         Suite::Singles(args) => network::isolated(words, || block_on(singles::run(&args))),
         Suite::Faults(args) => network::isolated(words, || block_on(faults::run(&args))),
+        Suite::Soak(args) => network::isolated_with_vms(words, || block_on(soak::run(&args))),
         Suite::Egress(args) => network::isolated_with_vms(words, || egress::run(&args)),
         Suite::Sandboxes(args) => network::isolated_with_vms(words, || sandboxes::run(&args)),
         _ => {
-            let each =
-                ALL.split(' ').map(|name| run(Cli::parse_from(["", name]).suite, &[name.into()]));
+            let each = ALL.into_iter().map(|line| {
+                let words = Vec::from_iter(line.split(' ').map(String::from));
+                run(Cli::parse_from([""].into_iter().chain(line.split(' '))).suite, &words)
+            });
             Ok(each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
         }
     }

@@ -35,6 +35,14 @@ impl Measure {
         Self { distribution: samples.distribution(), ..slowest }
     }
 
+    pub fn under(self, prefix: &str) -> Self {
+        Self { measure: format!("{prefix}/{}", self.measure), ..self }
+    }
+
+    pub fn is_missed(&self) -> bool {
+        self.met == Some(false)
+    }
+
     pub fn against(self, baseline: f64) -> Self {
         Self { baseline: Some(baseline), ..self }
     }

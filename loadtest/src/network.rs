@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mayfly_proto::wire::{GATEWAY, GUEST};
@@ -90,8 +91,8 @@ pub struct Host {
 
 impl Host {
     pub fn new(number: u8) -> Result<Self> {
-        let gateway = format!("192.0.2.{}", 4 * number + 1);
         let host = Self::linked_to(None, number)?;
+        let gateway = host.gateway();
         std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
         ip(None, &format!("address add {gateway}/30 dev host{number}"))?;
         let address = host.address();
@@ -135,9 +136,19 @@ impl Host {
         format!("192.0.2.{}", 4 * self.number + 2)
     }
 
+    /// This process's end of its link.
+    pub fn gateway(&self) -> String {
+        format!("192.0.2.{}", 4 * self.number + 1)
+    }
+
+    /// Of a process in its namespace.
+    pub fn pid(&self) -> u32 {
+        self.holder.id()
+    }
+
     /// With no host, the program runs here.
     pub fn command(host: Option<&Self>, program: impl AsRef<OsStr>) -> Command {
-        command(host.map(|host| host.holder.id()), program)
+        command(host.map(Self::pid), program)
     }
 
     /// Does some work on a thread in its namespace.
@@ -151,7 +162,13 @@ impl Host {
     }
 
     /// Silently drops all that it sends to other hosts or they to it. This process still reaches it.
-    pub fn set_partitioned(&self, partitioned: bool) -> Result<()> {
+    pub async fn partition_for(&self, length: Duration) -> Result<()> {
+        self.set_partitioned(true)?;
+        tokio::time::sleep(length).await;
+        self.set_partitioned(false)
+    }
+
+    fn set_partitioned(&self, partitioned: bool) -> Result<()> {
         let (verb, number) = (if partitioned { "add" } else { "delete" }, self.number);
         ip(None, &format!("rule {verb} priority 10 iif lo lookup main"))?;
         ip(None, &format!("rule {verb} priority 20 iif host{number} blackhole"))?;

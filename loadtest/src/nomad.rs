@@ -12,9 +12,10 @@ use tempfile::TempDir;
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::{Process, REPLICAS, until};
+use crate::cluster::{REPLICAS, until};
 use crate::network;
 use crate::pools::SETTLE;
+use crate::process::Process;
 use crate::samples::Samples;
 
 const HTTP: usize = 7400;

@@ -9,8 +9,8 @@ use mayfly_client::Error;
 use tonic::Code;
 
 use crate::cluster::{Cluster, REPLICAS};
-use crate::load::open_loop;
 use crate::measure::Measure;
+use crate::open_loop::open_loop;
 use crate::samples::Samples;
 use crate::simulated::SLOTS;
 use crate::work;
@@ -33,7 +33,7 @@ pub struct Args {
 }
 
 pub async fn run(args: &Args) -> Result<Vec<Measure>> {
-    let cluster = Cluster::start(Vec::new()).await?;
+    let cluster = Cluster::start().await?;
     let _slow = cluster.add_workers(None, "slow", WORKERS as usize, TASK_MS.into()).await?;
     let (client, elections) = (cluster.client(0..REPLICAS)?, cluster.elections()?);
     let rate = EXCESS * WORKERS * SLOTS * 1000 / TASK_MS;

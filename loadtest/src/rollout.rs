@@ -2,21 +2,23 @@
 //! middle of which the leader is killed.
 
 use std::cell::Cell;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use mayfly_client::{Client, Event, Input};
+use mayfly_client::{Client, Config, Input};
 use mayfly_proto::public::rollout::State;
-use mayfly_proto::public::{RolloutPlan, rollout_step};
+use mayfly_proto::public::{Rollout, RolloutPlan, rollout_step};
 use mayfly_proto::types::{Command, Spec};
 use tokio::time::{interval, sleep};
 
 use crate::dev::{Dev, Driver};
+use crate::heard::Heard;
 use crate::measure::Measure;
 use crate::pools::{SETTLE, until_warm};
+use crate::process::{client_of, printed};
 use crate::samples::Samples;
 
 const PHASES: [&str; 3] = ["before", "during", "after"];
@@ -46,8 +48,7 @@ struct Sample {
 
 pub fn run(args: &Args) -> Result<Vec<Measure>> {
     let dev = Dev::start(Driver::default(), &["--schedulers", "3", "--workers", "2"])?;
-    let version =
-        dev.mayfly_with(&["kernel".as_ref(), "add".as_ref(), args.package.as_os_str()])?;
+    let version = add_kernel(&dev.config, &args.package)?;
     let samples = crate::block_on(load(&dev, args, &version))?;
     let driver = Driver::default().name();
     let (mut measures, mut baseline) = (Vec::new(), None);
@@ -84,7 +85,7 @@ async fn load(dev: &Dev, args: &Args, version: &str) -> Result<Vec<Sample>> {
     let mut story = std::pin::pin!(async {
         sleep(gap * args.samples).await;
         phase.set(1);
-        roll(dev, client, version).await?;
+        roll_and_kill_leader(dev, client, version).await?;
         phase.set(2);
         sleep(gap * args.samples).await;
         anyhow::Ok(())
@@ -102,47 +103,58 @@ async fn load(dev: &Dev, args: &Args, version: &str) -> Result<Vec<Sample>> {
     Ok(samples)
 }
 
-async fn roll(dev: &Dev, client: &Client, version: &str) -> Result<()> {
+/// Returns its version.
+pub fn add_kernel(config: &Config, package: &Path) -> Result<String> {
+    printed(client_of(config, crate::mayfly()?).args(["kernel", "add"]).arg(package))
+}
+
+/// Returns once it is done. `watch` is shown how it stands, again and again.
+pub async fn roll(
+    client: &Client,
+    version: &str,
+    mut watch: impl AsyncFnMut(&Rollout) -> Result<()>,
+) -> Result<()> {
     let plan = RolloutPlan { version: version.into(), ..RolloutPlan::default() };
-    let (mut rollout, mut has_killed) =
-        (client.start_rollout(plan, Vec::new(), false).await?, false);
+    let mut rollout = client.start_rollout(plan, Vec::new(), false).await?;
     while rollout.state() == State::Running {
-        if !has_killed && rollout.steps.iter().any(|step| step.state() == rollout_step::State::Done)
-        {
-            let nodes = client.list_nodes().await?;
-            dev.kill(
-                &nodes
-                    .iter()
-                    .find(|node| node.state == "leader")
-                    .context("there is no leader")?
-                    .name,
-            )?;
-            has_killed = true;
-        }
+        watch(&rollout).await?;
         sleep(SETTLE).await;
         rollout = client.get_rollout(&rollout.id).await?;
     }
-    ensure!(rollout.state() == State::Done && has_killed, "the rollout went wrong: {rollout:?}");
+    ensure!(rollout.state() == State::Done, "the rollout went wrong: {rollout:?}");
+    Ok(())
+}
+
+async fn roll_and_kill_leader(dev: &Dev, client: &Client, version: &str) -> Result<()> {
+    let mut has_killed = false;
+    let kill_after_canary = async |rollout: &Rollout| {
+        let mut states = rollout.steps.iter().map(|step| step.state());
+        if !has_killed && states.any(|state| state == rollout_step::State::Done) {
+            let nodes = client.list_nodes().await?;
+            let leader = nodes.iter().find(|node| node.state == "leader");
+            dev.kill(&leader.context("there is no leader")?.name)?;
+            has_killed = true;
+        }
+        Ok(())
+    };
+    roll(client, version, kill_after_canary).await?;
+    ensure!(has_killed, "the rollout was done before the leader could be killed");
     Ok(())
 }
 
 /// The time is to the first output.
 async fn sample(client: &Client, phase: usize) -> Sample {
     let command = Command { argv: vec!["uname".into(), "-r".into()], ..Command::default() };
-    let (began, mut run) =
-        (Instant::now(), client.run(Spec::default(), command, Input::default(), None));
-    let first = run.next().await;
-    let (took, last) = (began.elapsed(), run.next().await);
-    match (first, last) {
-        (Ok(Event::Output(_, output)), Ok(Event::Result(result)))
-            if output == format!("{}\n", result.kernel)
-                && result.exit.as_ref().is_some_and(|exit| exit.exit_code == Some(0)) =>
-        {
-            Sample { phase, took, was_warm: result.warm, kernel: Some(result.kernel) }
-        }
-        events => {
-            eprintln!("a task went wrong: {events:?}");
-            Sample { phase, took, kernel: None, was_warm: false }
-        }
-    }
+    let began = Instant::now();
+    let heard =
+        Heard::from_stream(client.run(Spec::default(), command, Input::default(), None)).await;
+    let sample = heard.and_then(|heard| {
+        heard.require_printed(format!("{}\n", heard.result.kernel).as_bytes())?;
+        let took = heard.first_output.expect("it has printed") - began;
+        Ok(Sample { phase, took, was_warm: heard.result.warm, kernel: Some(heard.result.kernel) })
+    });
+    sample.unwrap_or_else(|error| {
+        eprintln!("{error:#}");
+        Sample { phase, took: began.elapsed(), kernel: None, was_warm: false }
+    })
 }

@@ -51,7 +51,7 @@ pub async fn run(args: &Args) -> Result<Vec<Measure>> {
 
 /// The tasks are also placed, run and finished meanwhile.
 async fn mayfly(args: &Args, submit: impl AsyncFn(&Client, u64) -> Result<()>) -> Result<f64> {
-    let cluster = Cluster::start(Vec::new()).await?;
+    let cluster = Cluster::start().await?;
     let _workers = cluster.add_workers(None, "worker", args.workers, 0).await?;
     let leader = cluster.leader().await?;
     let connections =

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use mayfly_client::{Client, Config, Event, Input};
-use mayfly_proto::types::{Command, RunResult, Spec, Stream};
+use mayfly_client::{Client, Config, Input};
+use mayfly_proto::types::{Command, RunResult, Spec};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::mpsc;
 
+use crate::heard::{Heard, streamed};
 use crate::measure::Measure;
+use crate::process::client_of;
 use crate::samples::Samples;
 
 #[derive(Clone)]
@@ -49,39 +50,22 @@ impl Job {
     }
 
     pub async fn through_api(&self, client: &Client, spec: &Spec) -> Result<Timed> {
-        let (sender, stdin) = mpsc::channel(1);
-        sender.try_send(self.stdin.clone())?;
-        drop(sender);
-        let input = Input { stdin: (!self.stdin.is_empty()).then_some(stdin), files: None };
-        let (began, mut first_output, mut stdout) = (Instant::now(), None, Vec::new());
-        let mut run = client.run(spec.clone(), self.command(), input, None);
-        loop {
-            match run.next().await? {
-                Event::Output(stream, data) => {
-                    first_output.get_or_insert_with(|| began.elapsed());
-                    ensure!(stream == Stream::Stdout, "a task has complained: {data:?}");
-                    stdout.extend_from_slice(&data);
-                }
-                Event::Result(result) => {
-                    let times = Times::until_now(began, first_output);
-                    self.check(&result, &stdout)?;
-                    return Ok(Timed { times, result });
-                }
-            }
-        }
+        let (input, began) =
+            (Input { stdin: streamed(self.stdin.clone()), files: None }, Instant::now());
+        let run = client.run(spec.clone(), self.command(), input, None);
+        self.timed(began, Heard::from_stream(run).await?)
     }
 
-    pub fn check(&self, result: &RunResult, stdout: &[u8]) -> Result<()> {
-        let code = result.exit.as_ref().and_then(|exit| exit.exit_code);
-        ensure!(code == Some(0) && stdout == self.stdout, "a task went wrong: {result:?}");
-        Ok(())
+    pub fn timed(&self, began: Instant, heard: Heard) -> Result<Timed> {
+        let times = Times::until_now(began, heard.first_output.map(|moment| moment - began));
+        heard.require_printed(&self.stdout)?;
+        Ok(Timed { times, result: heard.result })
     }
 
     /// This includes starting the process and connecting.
     pub async fn through_cli(&self, config: &Config) -> Result<Times> {
-        let mut command = tokio::process::Command::new(crate::mayfly()?);
+        let mut command = tokio::process::Command::from(client_of(config, crate::mayfly()?));
         command.args(["run", "--"]).args(self.argv).stdout(Stdio::piped());
-        command.envs([("MAYFLY_URL", &config.urls), ("MAYFLY_API_KEY", &config.key)]);
         command.stdin(if self.stdin.is_empty() { Stdio::null() } else { Stdio::piped() });
         let (began, mut first_output, mut stdout) = (Instant::now(), None, Vec::new());
         let mut process = command.spawn()?;

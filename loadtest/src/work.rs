@@ -29,24 +29,28 @@ fn inputs(number: u64) -> Inputs {
     }
 }
 
-fn command() -> Option<Command> {
-    Some(Command { argv: vec!["b3sum".into(), "--no-names".into()], ..Command::default() })
+fn command() -> Command {
+    Command { argv: vec!["b3sum".into(), "--no-names".into()], ..Command::default() }
+}
+
+fn output(number: u64) -> Vec<u8> {
+    id::digest(input(number)).into()
 }
 
 pub fn check(number: u64, result: TaskResult) -> Result<()> {
-    let output = result.outputs.and_then(|outputs| outputs.stdout).unwrap_or_default().data;
-    ensure!(
-        output == id::digest(input(number)),
-        "task {number} has a wrong result: {:?}",
-        result.result
-    );
+    check_as(number, result, &output(number))
+}
+
+fn check_as(number: u64, result: TaskResult, stdout: &[u8]) -> Result<()> {
+    let printed = result.outputs.and_then(|outputs| outputs.stdout).unwrap_or_default().data;
+    ensure!(printed == stdout, "task {number} has a wrong result: {:?}", result.result);
     Ok(())
 }
 
 /// Returns the task's id.
 pub async fn submit(client: &Client, number: u64) -> Result<String> {
     Ok(client
-        .submit_task(NewTask { command: command(), ..NewTask::default() }, inputs(number))
+        .submit_task(NewTask { command: Some(command()), ..NewTask::default() }, inputs(number))
         .await?)
 }
 
@@ -54,7 +58,7 @@ pub async fn submit(client: &Client, number: u64) -> Result<String> {
 pub async fn submit_by_call(client: &Client, number: u64) -> Result<()> {
     let task = NewTask {
         idempotency_key: id::new_idempotency_key(),
-        command: command(),
+        command: Some(command()),
         ..NewTask::default()
     };
     let request = &SubmitTaskRequest { task: Some(task), inputs: Some(inputs(number)) };
@@ -87,17 +91,29 @@ pub async fn time_batch(client: &Client, tasks: u32) -> Result<Duration> {
 }
 
 pub async fn upload(client: &Client, batch: &Batch) -> Result<()> {
+    upload_as(client, batch, &command()).await
+}
+
+pub async fn upload_as(client: &Client, batch: &Batch, command: &Command) -> Result<()> {
     let task = |number| BatchTask {
         id: format!("task-{number}"),
         shape: 0,
-        command: command(),
+        command: Some(command.clone()),
         inputs: Some(inputs(number)),
     };
     Ok(client.upload_batch(batch, (0..u64::from(batch.tasks)).map(task)).await.map(drop)?)
 }
 
-/// Reads every result, and fails unless each task has exactly one, which is right.
 pub async fn collect(client: &Client, batch: &Batch) -> Result<()> {
+    collect_as(client, batch, output).await
+}
+
+/// Reads every result, and fails unless each task has exactly one, in which it has printed `stdout`.
+pub async fn collect_as(
+    client: &Client,
+    batch: &Batch,
+    stdout: impl Fn(u64) -> Vec<u8>,
+) -> Result<()> {
     let (mut seen, mut pages) =
         (vec![false; batch.tasks as usize], client.batch_results(&batch.id, 0, true));
     while let Some(page) = pages.next().await? {
@@ -108,7 +124,7 @@ pub async fn collect(client: &Client, batch: &Batch) -> Result<()> {
                 .and_then(|result| result.id.strip_prefix("task-")?.parse().ok())
                 .context("a strange id")?;
             ensure!(!std::mem::replace(&mut seen[number], true), "task {number} has two results");
-            check(number as u64, result)?;
+            check_as(number as u64, result, &stdout(number as u64))?;
         }
     }
     ensure!(seen.iter().all(|&seen| seen), "a task has no result");

@@ -18,7 +18,8 @@ use anyhow::{Context, Result};
 use mayfly_proto::limits::MIB;
 use mayfly_proto::wire::GATEWAY;
 
-use self::traffic::{Caller, DOMAIN, Route, Servers};
+use self::traffic::{Caller, Route};
+pub use self::traffic::{DOMAIN, Servers};
 use crate::dev::{Dev, Driver};
 use crate::measure::Measure;
 use crate::network::Host;

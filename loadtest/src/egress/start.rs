@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use mayfly_client::{Client, Event, Input};
-use mayfly_proto::types::{Command, Egress, Spec};
+use anyhow::{Result, ensure};
+use mayfly_client::Client;
+use mayfly_proto::types::{Egress, Spec};
 
 use crate::dev::Dev;
 use crate::measure::Measure;
 use crate::pools::{USUAL_POOL, until_warm};
 use crate::samples::Samples;
+use crate::timed::TRUE;
 
 const MOST_ADDED_US: f64 = 200.0;
 
@@ -24,13 +25,9 @@ pub async fn overhead(dev: &Dev, allow: &[String], starts: u16) -> Result<Measur
         for which in [round % 2, 1 - round % 2] {
             until_warm(&client, USUAL_POOL).await?;
             let spec = Spec { egress: policies[which].clone(), ..Spec::default() };
-            let command = Command { argv: vec!["true".into()], ..Command::default() };
-            match client.run(spec, command, Input::default(), None).next().await? {
-                Event::Result(result) if result.warm => {
-                    samples[which].add(Duration::from_micros(result.queue_us + result.start_us));
-                }
-                event => bail!("a sample went wrong: {event:?}"),
-            }
+            let result = TRUE.through_api(&client, &spec).await?.result;
+            ensure!(result.warm, "a start was cold");
+            samples[which].add(Duration::from_micros(result.queue_us + result.start_us));
         }
     }
     let [with, without] = samples.map(|samples| samples.percentile_ms(50.0) * 1000.0);

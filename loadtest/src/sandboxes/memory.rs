@@ -10,7 +10,8 @@ use std::fs;
 
 use anyhow::{Context, Result};
 
-use crate::dev::{Dev, processes_in};
+use crate::dev::Dev;
+use crate::process::processes_in;
 
 /// The largest in the pool, in MiB.
 pub fn of_idle_vm(dev: &Dev) -> Result<f64> {

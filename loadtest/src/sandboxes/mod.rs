@@ -14,6 +14,7 @@ use mayfly_proto::types::{Command, Spec, Stream};
 
 use crate::by_hand;
 use crate::dev::{Dev, Driver};
+use crate::heard::shell;
 use crate::measure::Measure;
 use crate::pools::{USUAL_POOL, until_warm};
 use crate::samples::Samples;
@@ -88,10 +89,6 @@ async fn timed<T, E: Into<anyhow::Error>>(
 ) -> Result<(T, Duration)> {
     let began = Instant::now();
     Ok((work.await.map_err(Into::into)?, began.elapsed()))
-}
-
-fn shell(script: &str) -> Command {
-    Command { argv: ["sh", "-c", script].map(Into::into).into(), ..Command::default() }
 }
 
 /// Fills memory with bytes that do not compress.

@@ -7,11 +7,11 @@ use bytes::Bytes;
 use mayfly_client::{Client, Input};
 use mayfly_proto::id::SandboxId;
 use mayfly_proto::types::{Builtin, Command};
-use tokio::sync::mpsc;
 
 use super::baseline::Channels;
-use super::{create, exec, medians, shell, timed};
+use super::{create, exec, medians, timed};
 use crate::dev::Dev;
+use crate::heard::{shell, streamed};
 use crate::measure::Measure;
 use crate::pools::{USUAL_POOL, until_warm};
 
@@ -71,10 +71,7 @@ async fn through_api(client: &Client, id: &SandboxId, archive: Bytes) -> Result<
         builtin: Builtin::Nothing.into(),
         ..Command::default()
     };
-    let (sender, files) = mpsc::channel(1);
-    sender.try_send(archive)?;
-    drop(sender);
-    let input = Input { stdin: None, files: Some(files) };
+    let input = Input { stdin: None, files: streamed(archive) };
     let (_, inward) = timed(exec(client, id, nothing.clone(), input)).await?;
     let fetch = Command { outputs: vec!["file".into()], ..nothing };
     let (bytes, outward) = timed(exec(client, id, fetch, Input::default())).await?;

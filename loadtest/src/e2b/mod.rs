@@ -3,23 +3,25 @@
 //! The command's run varies by more than the target under emulation, so the figure that is judged
 //! leaves it out, as the guest's agent timed it. All else counts, the agent's own work included.
 
+mod api;
+
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use mayfly_client::{Client, Config, Event, Input};
+use anyhow::{Context, Result, ensure};
+use mayfly_client::{Client, Input};
 use mayfly_proto::id::SandboxId;
 use mayfly_proto::types::{Command, Profile, Spec};
-use reqwest::Certificate;
-use serde_json::{Value, json};
 
+pub use self::api::Api;
 use crate::dev::{Dev, Driver};
+use crate::heard::Heard;
 use crate::measure::Measure;
 use crate::pools::{USUAL_POOL, until_warm};
 use crate::samples::Samples;
+use crate::timed::ECHO;
 
 const MOST_ADDED_MS: f64 = 2.0;
 const WARM_UP: usize = 2;
-const ECHO: [&str; 2] = ["/bin/echo", "hi"];
 const LIFETIME: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
@@ -52,7 +54,7 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
                 until_warm(&client, USUAL_POOL).await?;
                 let began = Instant::now();
                 let (id, create) = match which {
-                    0 => api.echo(began).await?,
+                    0 => through_e2b(&api, began).await?,
                     _ => through_grpc(&client, began).await?,
                 };
                 let whole = began.elapsed();
@@ -105,7 +107,7 @@ fn spec() -> Spec {
 
 async fn run_time(client: &Client, id: &SandboxId) -> Result<Duration> {
     let commands = client.list_commands(id).await?;
-    let echo = commands.into_iter().find(|command| command.argv == ECHO);
+    let echo = commands.into_iter().find(|command| command.argv == ECHO.argv);
     let exit =
         echo.and_then(|command| command.exit).context("the command is not listed as ended")?;
     ensure!(exit.exit_code == Some(0), "the command has failed: {exit:?}");
@@ -113,70 +115,20 @@ async fn run_time(client: &Client, id: &SandboxId) -> Result<Duration> {
 }
 
 /// Returns once the command has ended, with how long the sandbox took to make.
+async fn through_e2b(api: &Api, began: Instant) -> Result<(SandboxId, Duration)> {
+    let (sandbox, create) = (api.create().await?, began.elapsed());
+    sandbox.run(&ECHO).await?;
+    Ok((sandbox.id, create))
+}
+
 async fn through_grpc(client: &Client, began: Instant) -> Result<(SandboxId, Duration)> {
     let id = client.create_sandbox(spec(), Some(LIFETIME), None).await?.id.parse()?;
     let create = began.elapsed();
     // As the user, and in the folder, that E2B's API takes by default.
-    let command = Command {
-        argv: ECHO.map(Into::into).into(),
-        user: "user".into(),
-        from_home: true,
-        ..Command::default()
-    };
-    let mut run = client.exec(&id, command, Input::default(), None);
-    match (run.next().await?, run.next().await?) {
-        (Event::Output(_, output), Event::Result(_)) if output == "hi\n" => Ok((id, create)),
-        events => bail!("a sample went wrong: {events:?}"),
-    }
-}
-
-/// The SDK's requests, without the SDK, so that only the server's cost counts.
-pub struct Api {
-    http: reqwest::Client,
-    url: String,
-    key: String,
-}
-
-impl Api {
-    pub fn new(config: &Config) -> Result<Self> {
-        let url = config.urls.split(',').next().unwrap_or_default().to_owned();
-        let mut http = reqwest::Client::builder().no_proxy();
-        if let Some(file) = &config.authority {
-            http = http.tls_certs_only(Certificate::from_pem_bundle(&std::fs::read(file)?)?);
-        }
-        Ok(Self { http: http.build()?, url, key: config.key.trim().into() })
-    }
-
-    /// Like [`through_grpc`].
-    pub async fn echo(&self, began: Instant) -> Result<(SandboxId, Duration)> {
-        let Self { http, url, key } = self;
-        let request = http.post(format!("{url}/v2/sandboxes")).header("X-API-Key", key);
-        let request = request.json(&json!({"templateID": "base", "timeout": LIFETIME.as_secs()}));
-        let sandbox: Value = request.send().await?.json().await?;
-        let create = began.elapsed();
-        let field = |name| {
-            sandbox[name].as_str().with_context(|| format!("no sandbox was made: {sandbox}"))
-        };
-
-        let start =
-            json!({"process": {"cmd": ECHO[0], "args": ECHO[1..]}, "stdin": false}).to_string();
-        let envelope =
-            [&[0][..], &u32::try_from(start.len())?.to_be_bytes(), start.as_bytes()].concat();
-        let request = http
-            .post(format!("{url}/process.Process/Start"))
-            .header("Content-Type", "application/connect+json")
-            .header("E2b-Sandbox-Id", field("sandboxID")?)
-            .header("E2b-Sandbox-Port", "49983")
-            .header("X-Access-Token", field("envdAccessToken")?);
-        let events = request.body(envelope).send().await?.bytes().await?;
-        let events = String::from_utf8_lossy(&events);
-        // That is the output in base64.
-        ensure!(
-            events.contains("aGkK") && events.contains("\"end\""),
-            "a sample went wrong: {events:?}"
-        );
-        Ok((field("sandboxID")?.parse()?, create))
-    }
+    let command = Command { user: "user".into(), from_home: true, ..ECHO.command() };
+    let heard = Heard::from_stream(client.exec(&id, command, Input::default(), None)).await?;
+    heard.require_printed(&ECHO.stdout)?;
+    Ok((id, create))
 }
 
 #[cfg(test)]

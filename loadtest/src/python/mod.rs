@@ -1,14 +1,17 @@
 //! The Python client's `map` against the Rust client, on the same fleet and the same tasks.
 
+mod runner;
+
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use mayfly_client::Config;
+use anyhow::{Context, Result};
 
+pub use self::runner::Runner;
 use crate::cluster::{Cluster, REPLICAS};
 use crate::measure::Measure;
+use crate::process::{client_of, printed};
 use crate::samples::Samples;
 use crate::{network, work};
 
@@ -23,16 +26,28 @@ pub struct Args {
     /// Simulated, with 64 slots each
     #[arg(long, default_value_t = 1000)]
     workers: usize,
-    /// One that has the client [default: the one that `python/check --install` gives it to]
+    #[command(flatten)]
+    python: Python,
+}
+
+#[derive(clap::Args)]
+pub struct Python {
+    /// A Python that has the client [default: the one that `python/check --install` gives it to]
     #[arg(long, value_name = "PROGRAM")]
     python: Option<PathBuf>,
+}
+
+impl Python {
+    pub fn program(&self) -> Result<PathBuf> {
+        self.python.clone().map_or_else(|| install().map(Into::into), Ok)
+    }
 }
 
 /// `words` are the arguments that name this suite.
 pub fn run(args: &Args, words: &[String]) -> Result<Vec<Measure>> {
     // Nothing can be fetched from inside.
     let installed =
-        if args.python.is_none() { vec!["--python".into(), install()?] } else { Vec::new() };
+        if args.python.python.is_none() { vec!["--python".into(), install()?] } else { Vec::new() };
     network::isolated(&[words, &installed].concat(), || crate::block_on(measure(args)))
 }
 
@@ -43,7 +58,7 @@ fn install() -> Result<String> {
 }
 
 async fn measure(args: &Args) -> Result<Vec<Measure>> {
-    let cluster = Cluster::start(Vec::new()).await?;
+    let cluster = Cluster::start().await?;
     let _workers = cluster.add_workers(None, "worker", args.workers, 0).await?;
     let (client, config) = (cluster.client(0..REPLICAS)?, cluster.config(0..REPLICAS));
 
@@ -51,7 +66,8 @@ async fn measure(args: &Args) -> Result<Vec<Measure>> {
     for _ in 0..ROUNDS {
         rust.add(work::time_batch(&client, args.tasks).await?);
         for (kind, samples) in KINDS.iter().zip(&mut python) {
-            let mut map = map(args, &config, kind)?;
+            let mut map = client_of(&config, args.python.program()?);
+            map.args(["-Ic", include_str!("map.py"), kind, &args.tasks.to_string()]);
             // The Rust client's connections answer pings meanwhile.
             let seconds = tokio::task::spawn_blocking(move || printed(&mut map)).await??;
             samples.add(Duration::from_secs_f64(seconds.parse()?));
@@ -69,21 +85,4 @@ async fn measure(args: &Args) -> Result<Vec<Measure>> {
         ]
     });
     Ok(measures.collect())
-}
-
-fn map(args: &Args, config: &Config, kind: &str) -> Result<Command> {
-    let mut python = Command::new(args.python.as_ref().context("the outer process names one")?);
-    python.args(["-Ic", include_str!("map.py"), kind, &args.tasks.to_string()]);
-    python.envs([("MAYFLY_URL", &config.urls), ("MAYFLY_API_KEY", &config.key)]);
-    Ok(python)
-}
-
-fn printed(command: &mut Command) -> Result<String> {
-    let program = command.get_program().display().to_string();
-    let output = command
-        .stderr(Stdio::inherit())
-        .output()
-        .with_context(|| format!("can't run {program}"))?;
-    ensure!(output.status.success(), "{program} has failed");
-    Ok(String::from_utf8(output.stdout)?.trim().into())
 }

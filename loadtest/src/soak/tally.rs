@@ -1,0 +1,135 @@
+//! What became of each chore, and which failures the manual allows.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+use std::time::Instant;
+
+use anyhow::{Error, Result};
+use mayfly_client::Code;
+use mayfly_proto::types::Outcome;
+
+use super::chores::{Chore, ForkFailed, SandboxLost};
+use super::mischief::Outage;
+use super::note;
+use crate::heard::WentWrong;
+use crate::measure::Measure;
+use crate::samples::Samples;
+
+#[derive(Default)]
+pub struct Tally {
+    right: BTreeMap<Chore, u32>,
+    /// By reason.
+    allowed: BTreeMap<&'static str, u32>,
+    wrong: u32,
+    lost: u32,
+    times: Samples,
+}
+
+impl Tally {
+    /// A chore with no outcome never ended. `outages` are those that it met.
+    pub fn add(
+        &mut self,
+        chore: Chore,
+        outcome: Option<Result<()>>,
+        outages: &[Outage],
+        time: Range<Instant>,
+    ) {
+        self.times.add(time.end - time.start);
+        let (count, complaint) = match outcome {
+            Some(Ok(())) => return *self.right.entry(chore).or_default() += 1,
+            Some(Err(error)) => {
+                if let Some(reason) = outages.iter().find_map(|one| excuse(chore, &error, one)) {
+                    return *self.allowed.entry(reason).or_default() += 1;
+                }
+                (&mut self.wrong, format!("is WRONG: {error:#}"))
+            }
+            None => (&mut self.lost, "is LOST".into()),
+        };
+        *count += 1;
+        let [began, ended] = [time.start, time.end].map(|moment| moment.elapsed().as_secs());
+        note(format_args!("{chore:?}, from {began} s ago to {ended} s ago, {complaint}"));
+    }
+
+    pub fn chores(&self) -> u32 {
+        self.right.values().chain(self.allowed.values()).sum::<u32>() + self.wrong + self.lost
+    }
+
+    pub fn measures(&self) -> Vec<Measure> {
+        let mut measures = vec![
+            Measure::new("chores/all", self.chores().into()),
+            Measure::new("chores/lost", self.lost.into()).at_most(0.0),
+            Measure::new("chores/wrong", self.wrong.into()).at_most(0.0),
+        ];
+        measures.extend(Chore::MIX.iter().map(|(chore, _)| {
+            let count = self.right.get(chore).copied().unwrap_or(0);
+            Measure::new(format!("chores/right/{chore:?}").to_lowercase(), count.into())
+                .at_least(1.0)
+        }));
+        measures.extend(self.allowed.iter().map(|(reason, &count)| {
+            Measure::new(format!("chores/allowed/{reason}"), count.into())
+        }));
+        measures.extend([50.0, 99.0].map(|at| Measure::percentile("chores", &self.times, at)));
+        measures.push(Measure::slowest("chores", &self.times));
+        measures
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { allowed, wrong, lost, .. } = self;
+        write!(out, "{} chores, {wrong} wrong, {lost} lost, allowed {allowed:?}", self.chores())
+    }
+}
+
+/// A task whose inputs were given ahead has none, as the fleet must run it again.
+fn excuse(chore: Chore, error: &Error, outage: &Outage) -> Option<&'static str> {
+    let (worker, was_lost) = (&outage.worker, outage.outlasted_grace());
+    let is_infra_error = error.downcast_ref().is_some_and(|WentWrong { result, .. }| {
+        let outcome = result.exit.as_ref().map(|exit| exit.outcome());
+        outcome == Some(Outcome::InfraError) && result.worker == *worker
+    });
+    let is_output_gone = matches!(
+        error.downcast_ref(),
+        Some(mayfly_client::Error::Refused { code: Code::DataLoss, message, .. })
+            if message.contains(worker)
+    );
+    let is_sandbox_lost = error.downcast_ref().is_some_and(|SandboxLost(on)| on == worker);
+    let is_fork = error.downcast_ref().is_some_and(|ForkFailed(on)| on == worker);
+    match chore {
+        Chore::Run | Chore::Egress if was_lost && is_infra_error => Some("task-on-lost-worker"),
+        Chore::Run | Chore::Egress if was_lost && is_output_gone => Some("output-on-lost-worker"),
+        Chore::Egress if outage.was_killed && is_infra_error => Some("egress-cut-by-restart"),
+        Chore::Sandbox if was_lost && is_sandbox_lost => Some("sandbox-on-lost-worker"),
+        Chore::Sandbox if (was_lost || outage.was_killed) && is_fork => Some("fork-cut-short"),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use mayfly_proto::types::{Exit, RunResult};
+
+    use super::super::fleet::WORKER_GRACE;
+    use super::*;
+    use crate::heard::Heard;
+
+    #[test]
+    fn only_an_infra_error_of_a_streamed_task_on_the_worker_that_was_lost_is_allowed() {
+        let is_allowed = |chore, outcome, worker: &str, length| {
+            let exit = Some(Exit::because(outcome, ""));
+            let result = RunResult { exit, worker: worker.into(), ..RunResult::default() };
+            let error = Heard { result, ..Heard::default() }.require_printed(b"").unwrap_err();
+            let now = Instant::now();
+            let outage = Outage { worker: "a".into(), was_killed: true, time: now..now + length };
+            excuse(chore, &error.into(), &outage).is_some()
+        };
+        assert!(is_allowed(Chore::Run, Outcome::InfraError, "a", WORKER_GRACE));
+        assert!(!is_allowed(Chore::Submit, Outcome::InfraError, "a", WORKER_GRACE));
+        assert!(!is_allowed(Chore::Run, Outcome::Crashed, "a", WORKER_GRACE));
+        assert!(!is_allowed(Chore::Run, Outcome::InfraError, "b", WORKER_GRACE));
+        assert!(!is_allowed(Chore::Run, Outcome::InfraError, "a", Duration::from_secs(1)));
+    }
+}
