@@ -9,7 +9,7 @@ use crate::dev::{Dev, Driver};
 use crate::measure::Measure;
 use crate::pools::until_warm;
 use crate::samples::Samples;
-use crate::timed::{ECHO, breakdown};
+use crate::timed::{ECHO, WARM_UP, breakdown};
 
 const LEAST_SPEED_UP: f64 = 1.5;
 
@@ -29,6 +29,11 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
             // A miss grows the pool, so each has a new fleet.
             let dev = Dev::start(args.driver, &["--pool=1"])?;
             let client = Client::new(&dev.config)?;
+            // The baseline's process, too, has been at work before.
+            for _ in 0..WARM_UP {
+                until_warm(&client, 1).await?;
+                ECHO.through_api(&client, &Spec::default()).await?;
+            }
             until_warm(&client, 1).await?;
             samples.push(by_hand.sample()?);
             until_warm(&client, 1).await?;

@@ -10,9 +10,8 @@ use crate::measure::Measure;
 use crate::nomad::Nomad;
 use crate::pools::{USUAL_POOL, until_warm};
 use crate::samples::Samples;
-use crate::timed::{ECHO, TRUE, Timed, Times, breakdown};
+use crate::timed::{ECHO, TRUE, Timed, Times, WARM_UP, breakdown};
 
-const WARM_UP: usize = 2;
 const LEAST_SPEED_UP: f64 = 10.0;
 /// By percentile.
 const MOST_ADDED_MS: [(f64, f64); 2] = [(50.0, 2.0), (99.0, 6.0)];

@@ -21,6 +21,8 @@ pub struct Job {
     pub stdout: Bytes,
 }
 
+/// Tasks that a new fleet runs before any is timed.
+pub const WARM_UP: usize = 2;
 pub const ECHO: Job = Job::printing(&["echo", "hi"], b"hi\n");
 pub const TRUE: Job = Job::printing(&["true"], b"");
 
