@@ -56,7 +56,7 @@ impl Client {
         let task = request.task.as_ref().expect("it was just put there");
         let work = Work { shapes: task.spec.as_slice(), has_lasting_key, ..Work::default() };
         let submit = |client: Self| async move {
-            client.retry_on(|replica| replica.submit(&client.route, request.clone())).await
+            client.retry_on(|replica| replica.submit(&client.route, request)).await
         };
         let beside_blobs = names_blobs.then(|| self.without_alternatives());
         beside_blobs.as_ref().unwrap_or(self).admit(&work, &task.idempotency_key, submit).await

@@ -15,24 +15,26 @@ use crate::retry::Replica;
 
 const QUEUED: usize = 256;
 
+/// Boxed, since it passes through two queues.
+type Request = Box<SubmitTaskRequest>;
 type Reply = oneshot::Sender<Result<String, Status>>;
 
 /// Each region's stream is opened on first use, and again after it breaks.
 #[derive(Default)]
-pub struct Submitter(Mutex<HashMap<Route, mpsc::Sender<(SubmitTaskRequest, Reply)>>>);
+pub struct Submitter(Mutex<HashMap<Route, mpsc::Sender<(Request, Reply)>>>);
 
 impl Replica {
     pub async fn submit(
         &self,
         route: &Route,
-        request: SubmitTaskRequest,
+        request: &SubmitTaskRequest,
     ) -> Result<String, Status> {
         let (queue, (reply, answer)) = (self.queue(route), oneshot::channel());
-        drop(queue.send((request, reply)).await);
+        drop(queue.send((request.clone().into(), reply)).await);
         answer.await.unwrap_or_else(|_| Err(Status::unavailable("the stream of submissions broke")))
     }
 
-    fn queue(&self, route: &Route) -> mpsc::Sender<(SubmitTaskRequest, Reply)> {
+    fn queue(&self, route: &Route) -> mpsc::Sender<(Request, Reply)> {
         let mut streams = self.submitter.0.lock().expect("nothing panics under it");
         streams.retain(|_, queue| !queue.is_closed());
         let open = || {
@@ -44,7 +46,7 @@ impl Replica {
     }
 }
 
-async fn carry(mut rpc: Rpc, mut queued: mpsc::Receiver<(SubmitTaskRequest, Reply)>) {
+async fn carry(mut rpc: Rpc, mut queued: mpsc::Receiver<(Request, Reply)>) {
     let ((requests, outgoing), (sent, mut unanswered)) =
         (mpsc::channel(QUEUED), mpsc::unbounded_channel::<Reply>());
     let send = async {
@@ -54,7 +56,8 @@ async fn carry(mut rpc: Rpc, mut queued: mpsc::Receiver<(SubmitTaskRequest, Repl
         }
     };
     let receive = async {
-        let mut answers = rpc.submit_tasks(ReceiverStream::new(outgoing)).await?.into_inner();
+        let outgoing = ReceiverStream::new(outgoing).map(|request: Request| *request);
+        let mut answers = rpc.submit_tasks(outgoing).await?.into_inner();
         while let Some(Submitted { id, code, message }) = answers.try_next().await? {
             let answer = if code == 0 { Ok(id) } else { Err(Status::new(code.into(), message)) };
             drop(unanswered.try_recv().map(|reply| reply.send(answer)));

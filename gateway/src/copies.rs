@@ -154,7 +154,7 @@ impl Gateway {
         let kernel = source.saved.as_ref().map_or("", |saved| &saved.kernel);
         self.scheduler.check_resumable(&single, kernel).await?;
         let (id, siblings) = (ids[0].clone(), ids[1..].to_vec());
-        let (single, source) = (Some(single), Some(source));
+        let (single, source) = (Some(single.into()), Some(source));
         let submit = Submit { id, single, source, siblings, checked_through: 0 };
         admission.commit(caller, ids, || self.scheduler.submit(&caller.key, submit)).await
     }

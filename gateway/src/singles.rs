@@ -34,11 +34,11 @@ impl Gateway {
         &self,
         caller: &Caller,
         idempotency_key: &str,
-        mut single: Single,
+        single: impl Into<Box<Single>>,
     ) -> Result<String, Status> {
-        let admission = Admission::begin();
+        let (admission, mut single) = (Admission::begin(), single.into());
         let id = self.id_for('s', caller, idempotency_key)?;
-        single.spec = Some(unpinned(single.spec.unwrap_or_default())?);
+        single.spec = Some(unpinned(single.spec.take().unwrap_or_default())?);
         single.tenant.clone_from(&caller.tenant);
         single.fingerprint = fingerprint(&single);
         let runnable =
@@ -59,21 +59,18 @@ impl Gateway {
         task: NewTask,
         inputs: Option<Inputs>,
     ) -> Result<String, Status> {
-        let NewTask { idempotency_key, spec, command, priority } = task;
-        let command = match &inputs {
-            Some(inputs) => inputs.resolve(command.unwrap_or_default())?,
-            None => command.unwrap_or_default().resolved()?,
-        };
-        let single = Single { spec, command: Some(command), inputs, priority, ..Single::default() };
+        let (idempotency_key, single) = single_of(task, inputs)?;
         self.submit(caller, &idempotency_key, single).await
     }
 
     pub async fn submit_with_inputs(
         &self,
         caller: &Caller,
-        SubmitTaskRequest { task, inputs }: SubmitTaskRequest,
+        request: SubmitTaskRequest,
     ) -> Result<String, Status> {
-        self.submit_task(caller, task.unwrap_or_default(), Some(inputs.unwrap_or_default())).await
+        let (idempotency_key, single) =
+            single_of(request.task.unwrap_or_default(), Some(request.inputs.unwrap_or_default()))?;
+        self.submit(caller, &idempotency_key, single).await
     }
 
     pub async fn stage(&self, caller: &Caller, id: &str) -> Result<Stage, Status> {
@@ -184,6 +181,17 @@ impl Gateway {
         sandboxes.sort_by_key(|sandbox| sandbox.created_unix_ms);
         sandboxes
     }
+}
+
+/// With its idempotency key. It is boxed at once, or each future that it passed through would hold it.
+fn single_of(task: NewTask, inputs: Option<Inputs>) -> Result<(String, Box<Single>), Status> {
+    let NewTask { idempotency_key, spec, command, priority } = task;
+    let command = match &inputs {
+        Some(inputs) => inputs.resolve(command.unwrap_or_default())?,
+        None => command.unwrap_or_default().resolved()?,
+    };
+    let single = Single { spec, command: Some(command), inputs, priority, ..Single::default() };
+    Ok((idempotency_key, single.into()))
 }
 
 /// Only admission says what a template's name means.

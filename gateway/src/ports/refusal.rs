@@ -19,7 +19,7 @@ pub fn explain(
     is_from_e2b: bool,
     status: &Status,
 ) -> Response<Body> {
-    let single = state.records.singles.get(id.as_str());
+    let single = state.records.singles.get(id.as_str()).map(Box::as_ref);
     let is_for_e2b = single.is_some_and(Single::is_for_e2b);
     let code = match status.code() {
         Code::NotFound | Code::Unauthenticated | Code::PermissionDenied => StatusCode::UNAUTHORIZED,

@@ -39,20 +39,47 @@ enum Readiness {
 /// Higher is better.
 type Score = (Readiness, Reverse<u64>, Reverse<usize>);
 
+/// No offer that comes later scores more.
+fn is_unbeatable((readiness, Reverse(load), _): Score) -> bool {
+    readiness == Readiness::Warm && load == 0
+}
+
 pub struct Market<'a> {
     state: &'a State,
-    offers: Vec<Offer<'a>>,
-    pub total: Resources,
+    offers: Offers<'a>,
     /// How many jobs in a row one worker is given. A long queue fills every worker anyway, and
     /// then filling each in one message is cheaper.
     run_length: u64,
     shortlists: HashMap<(Need<'a>, bool), Shortlist>,
 }
 
+/// Gathered only as far as they are needed, so that a few jobs cost no look at a whole fleet.
+struct Offers<'a> {
+    seen: Vec<Offer<'a>>,
+    unseen: Box<dyn Iterator<Item = Offer<'a>> + 'a>,
+}
+
+#[derive(Default)]
 struct Shortlist {
     ranked: BinaryHeap<Score>,
+    /// How many offers have been considered for it.
+    considered: usize,
     /// The offer that is being filled, and how many it has been given.
     current: Option<(usize, u64)>,
+}
+
+impl<'a> Offers<'a> {
+    fn get(&mut self, place: usize) -> Option<&mut Offer<'a>> {
+        if place == self.seen.len() {
+            self.seen.push(self.unseen.next()?);
+        }
+        self.seen.get_mut(place)
+    }
+
+    fn all(&mut self) -> &mut [Offer<'a>] {
+        self.seen.extend(&mut self.unseen);
+        &mut self.seen
+    }
 }
 
 impl Offer<'_> {
@@ -85,11 +112,23 @@ impl Offer<'_> {
 }
 
 impl<'a> Market<'a> {
-    pub fn new(state: &'a State, offers: Vec<Offer<'a>>, backlog: u64) -> Self {
+    pub fn new(
+        state: &'a State,
+        offers: impl Iterator<Item = Offer<'a>> + 'a,
+        backlog: u64,
+    ) -> Self {
+        let mut unseen = Box::new(offers.fuse());
+        // With more offers than these, a run is one job long.
+        let enough = usize::try_from(backlog / 2 + 1).unwrap_or(usize::MAX);
+        let seen = Vec::from_iter(unseen.by_ref().take(enough));
+        let run_length = backlog / seen.len().max(1) as u64;
+        Self { state, offers: Offers { seen, unseen }, run_length, shortlists: HashMap::new() }
+    }
+
+    pub fn total(&mut self) -> Resources {
         let mut total = Resources::default();
-        offers.iter().for_each(|offer| total += offer.capacity());
-        let run_length = backlog / offers.len().max(1) as u64;
-        Self { state, offers, total, run_length, shortlists: HashMap::new() }
+        self.offers.all().iter().for_each(|offer| total += offer.capacity());
+        total
     }
 
     /// Room on the worker of this name, or on none.
@@ -102,7 +141,7 @@ impl<'a> Market<'a> {
     ) -> Option<u32> {
         let number =
             *self.state.index.worker_numbers.get(Some(name).filter(|name| !name.is_empty())?)?;
-        let offer = self.offers.iter_mut().find(|offer| offer.number == number)?;
+        let offer = self.offers.all().iter_mut().find(|offer| offer.number == number)?;
         (share.fits_in(offer.room)
             && self.state.records.may_start(offer.info, spec, host, may_emulate))
         .then(|| {
@@ -123,24 +162,20 @@ impl<'a> Market<'a> {
             return Some(number);
         }
         let (offers, records) = (&mut self.offers, &self.state.records);
-        let shortlist = self.shortlists.entry((need, may_emulate)).or_insert_with(|| {
-            let scores = offers.iter_mut().enumerate().filter_map(|(place, offer)| {
-                let worth_a_look = spec.resources().fits_in(offer.room)
-                    && records.may_start(offer.info, spec, host, may_emulate);
-                worth_a_look.then(|| offer.score(spec, place))?
-            });
-            Shortlist { ranked: scores.collect(), current: None }
-        });
+        let shortlist = self.shortlists.entry((need, may_emulate)).or_default();
+        let suits = |info: &WorkerInfo| records.may_start(info, spec, host, may_emulate);
         let goes_on = |&(place, given): &(usize, u64)| {
-            let offer = &mut offers[place];
+            let offer = &mut offers.seen[place];
             spec.resources().fits_in(offer.room)
                 && (given < self.run_length || offer.is_ideal_for(spec))
         };
-        let chosen =
-            shortlist.current.filter(goes_on).or_else(|| Some((shortlist.best(offers, spec)?, 0)));
+        let chosen = shortlist
+            .current
+            .filter(goes_on)
+            .or_else(|| Some((shortlist.best(offers, spec, suits)?, 0)));
         let (place, given) = chosen.filter(|_| is_ready())?;
         shortlist.current = Some((place, given + 1));
-        let offer = &mut offers[place];
+        let offer = &mut offers.seen[place];
         offer.room -= spec.resources();
         if let Some(pool) = offer.pool(spec).filter(|_| !matches!(host, Host::Like { .. })) {
             pool.ready = pool.ready.saturating_sub(1);
@@ -157,19 +192,37 @@ impl<'a> Market<'a> {
         };
         let shortfall =
             |offer: &&mut Offer| fullness(spec.resources().less(offer.room), spec.resources());
-        if let Some(nearest) = self.offers.iter_mut().filter(will_fit).min_by_key(shortfall) {
+        if let Some(nearest) = self.offers.all().iter_mut().filter(will_fit).min_by_key(shortfall) {
             nearest.room = Resources::default();
         }
     }
 }
 
 impl Shortlist {
+    fn best(
+        &mut self,
+        offers: &mut Offers,
+        spec: &Spec,
+        suits: impl Fn(&WorkerInfo) -> bool,
+    ) -> Option<usize> {
+        let mut best = self.top(&mut offers.seen, spec);
+        while !best.is_some_and(is_unbeatable)
+            && let Some(offer) = offers.get(self.considered)
+        {
+            let score = offer.score(spec, self.considered).filter(|_| suits(offer.info));
+            self.ranked.extend(score);
+            self.considered += 1;
+            best = best.max(score);
+        }
+        best.map(|(.., Reverse(place))| place)
+    }
+
     /// Scores go stale as offers fill, so the top one is checked before it is believed.
-    fn best(&mut self, offers: &mut [Offer], spec: &Spec) -> Option<usize> {
+    fn top(&mut self, offers: &mut [Offer], spec: &Spec) -> Option<Score> {
         loop {
             let top @ (.., Reverse(place)) = *self.ranked.peek()?;
             match offers[place].score(spec, place) {
-                Some(score) if score == top => return Some(place),
+                Some(score) if score == top => return Some(top),
                 score => {
                     self.ranked.pop();
                     self.ranked.extend(score);

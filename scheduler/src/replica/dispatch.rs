@@ -62,7 +62,7 @@ impl Runs {
 impl Leader {
     pub(super) fn give_orders(&mut self, orders: Vec<(u32, Order)>, state: &State, io: &impl Io) {
         self.replan = true;
-        let mut urgent = BTreeSet::new();
+
         for (worker, order) in orders {
             match order {
                 Order::Interrupted(attempt) => {
@@ -83,27 +83,31 @@ impl Leader {
                     .for_each(|session| session.unsent.forget.push(attempt.clone())),
                 Order::Greeted { session, doubtful } => {
                     self.reconcile(worker, session, doubtful, state, io);
-                    urgent.insert(worker);
+                    self.urgent.insert(worker);
                 }
                 Order::Assign(id) => {
                     self.assign(worker, &id, state, io);
-                    urgent.insert(worker);
+                    self.urgent.insert(worker);
                 }
                 Order::Stop(id) => {
                     self.stop(worker, &id, state);
-                    urgent.insert(worker);
+                    self.urgent.insert(worker);
                 }
                 Order::Software => {
                     self.brief(worker, state);
-                    urgent.insert(worker);
+                    self.urgent.insert(worker);
                 }
                 Order::Police(id) => {
                     self.police(worker, &id, state);
-                    urgent.insert(worker);
+                    self.urgent.insert(worker);
                 }
             }
         }
-        for worker in urgent {
+    }
+
+    /// Sends the orders that must not wait for others to ride with.
+    pub(super) fn deliver(&mut self) {
+        for worker in std::mem::take(&mut self.urgent) {
             self.posts.get_mut(worker as usize).into_iter().for_each(|post| post.flush());
         }
     }
@@ -119,14 +123,10 @@ impl Leader {
         let attempt = state.records.attempt(id, job.latest);
         let work = match id {
             _ if job.latest.stop.is_some() => None,
-            JobId::Single(id) => {
-                let single = &state.records.singles[id];
-                let work = single
-                    .command
-                    .clone()
-                    .map_or(Work::SandboxLifetimeMs(single.lifetime_ms), Work::Task);
-                Some((work, single.inputs.clone()))
-            }
+            JobId::Single(_) => job.single.map(|single| {
+                let lifetime = Work::SandboxLifetimeMs(single.lifetime_ms);
+                (single.command.clone().map_or(lifetime, Work::Task), single.inputs.clone())
+            }),
             JobId::Batched(number, index) => {
                 self.runs.task(&state.records.batches[number], *index, io).map(|task| {
                     (

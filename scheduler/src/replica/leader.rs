@@ -1,20 +1,22 @@
 //! What only the leader knows, and never logs: workers' sessions, pools and heartbeats.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use mayfly_proto::fleet::{Attempt, Hosts, Orders, Pools, Report};
 use mayfly_proto::tls::Caller;
 use mayfly_proto::types::{Empty, Outcome};
-use prost::Message;
+
 use tokio::sync::mpsc;
 use tonic::Status;
 
 use super::dispatch::Runs;
 use super::pace::Pace;
 use super::post::{Post, Session};
+use super::proposal::{Proposal, encode_entry};
 use super::{Clock, Io, MAX_INBOX, TICK_US, Tuning};
 use crate::format::command::Op;
-use crate::format::{self, Command, Decide, Entry, Greet, Hear, Refresh, Sweep, Time};
+use crate::format::{self, Decide, Greet, Hear, Placement, Refresh, Sweep, Time};
 use crate::placement::{self, Offer, Turns};
 use crate::state::State;
 
@@ -41,6 +43,8 @@ pub struct Leader {
     pub(super) posts: Vec<Post>,
     /// The leader's own commands, in order.
     pub(super) ops: VecDeque<Op>,
+    /// The workers that have orders which are due.
+    pub(super) urgent: BTreeSet<u32>,
     pub(super) undecided: VecDeque<(u64, Attempt)>,
     pub(super) runs: Runs,
     /// `None` until a worker has needed them.
@@ -76,6 +80,7 @@ impl Leader {
                 .map(|_| Post { session: None, heard_at: Some(0) })
                 .collect(),
             ops: upgrade.into_iter().collect(),
+            urgent: BTreeSet::new(),
             undecided: undecided.collect(),
             runs: Runs::default(),
             hosts: None,
@@ -127,9 +132,7 @@ impl Leader {
         }
         // The state machine would ignore the rest, but it would still fill the log. No `forget` may
         // follow from this: a leader that has been deposed does not know of newer attempts.
-        let latest = |attempt: &Attempt| {
-            Some(state.records.placed(&state.held_by(worker, attempt)?)?.latest)
-        };
+        let latest = |attempt: &Attempt| Some(state.holding(worker, attempt)?.1.latest);
         ready.retain(|attempt| latest(attempt).is_some_and(|latest| !latest.ready));
         declined.retain(|attempt| latest(attempt).is_some());
         ended.retain(|ended| ended.attempt.as_ref().and_then(latest).is_some());
@@ -201,72 +204,69 @@ impl Leader {
         }
     }
 
+    /// Encoded.
     pub(super) fn next_entry(
         &mut self,
-        inbox: &mut VecDeque<Command>,
+        inbox: &mut VecDeque<Proposal>,
         state: &State,
         io: &impl Io,
         clock: Clock,
-    ) -> Option<Entry> {
+    ) -> Option<Vec<u8>> {
         if std::mem::take(&mut self.minds_deadlines) && state.has_missed_deadlines(clock.unix_ms) {
             self.ops.push_back(Op::MeetDeadlines(Empty {}));
         }
-        let mut commands = Vec::new();
+        let mut proposals = Vec::new();
         // Each source has its own budget, so that neither starves the other.
-        fill(&mut commands, || {
-            self.ops.pop_front().map(|op| Command { op: Some(op), ..Command::default() })
-        });
-        fill(&mut commands, || inbox.pop_front());
+        fill(&mut proposals, || self.ops.pop_front().map(Proposal::from));
+        fill(&mut proposals, || inbox.pop_front());
         let uptime_us = clock.monotonic_us.wrapping_add(self.uptime_offset_us);
-        if let Some(advance) = self.pace.look(state, &self.posts, self.ticks, uptime_us) {
-            commands.push(Command { op: Some(Op::Advance(advance)), ..Command::default() });
-        }
+        let advance = self.pace.look(state, &self.posts, self.ticks, uptime_us);
+        proposals.extend(advance.map(|advance| Op::Advance(advance).into()));
+        let placements = self.place(&mut proposals, state, io, clock.unix_ms);
+        let is_needed =
+            !(proposals.is_empty() && placements.is_empty() && state.index.cancelling.is_empty());
+        let time = Time { unix_ms: clock.unix_ms, uptime_us };
+        is_needed.then(|| encode_entry(time, &proposals, placements))
+    }
 
-        let submits = commands.iter().filter_map(|command| match &command.op {
+    /// The placements that share an entry with `proposals`, which gain the plan's refusals.
+    fn place(
+        &mut self,
+        proposals: &mut Vec<Proposal>,
+        state: &State,
+        io: &impl Io,
+        unix_ms: u64,
+    ) -> Vec<Placement> {
+        let fresh = Vec::from_iter(proposals.iter().filter_map(|proposal| match proposal.op() {
             Some(Op::Submit(submit)) => Some(submit),
             _ => None,
-        });
-        let fresh: Vec<_> = submits.collect();
+        }));
         let any_wait = std::mem::take(&mut self.replan)
             && (!state.index.moves.is_empty()
                 || state.index.accounts.values().any(|account| account.queued > 0));
-        let mut placements = Vec::new();
-        if any_wait || !fresh.is_empty() {
-            let offers = offers(&mut self.posts, state, self.ticks);
-            self.runs.begin_entry();
-            let is_readable = |batch: &_, index| self.runs.is_at_hand(batch, index, io);
-            let plan =
-                placement::plan(state, &fresh, offers, &mut self.turns, clock.unix_ms, is_readable);
-            placements = plan.placements;
-            // The plan has not seen these, and they may take away the worker that a fork is bound to.
-            let is_unsettled = commands.iter().any(|command| {
-                matches!(
-                    command.op,
-                    Some(Op::Advance(_) | Op::Revoke(_) | Op::Administer(_) | Op::Lose(_))
-                )
-            });
-            for command in &mut commands {
-                if let Some(Op::Submit(submit)) = &mut command.op
-                    && submit.is_bound()
-                    && (is_unsettled || plan.turned_away.contains(&submit.id))
-                {
-                    // Every release refuses this, and the refusal is how the caller hears.
-                    submit.single = None;
-                }
-            }
-            commands.extend(
-                plan.cancellations
-                    .into_iter()
-                    .map(|op| Command { op: Some(op), ..Command::default() }),
-            );
+        if !any_wait && fresh.is_empty() {
+            return Vec::new();
         }
-        let is_needed =
-            !(commands.is_empty() && placements.is_empty() && state.index.cancelling.is_empty());
-        is_needed.then_some(Entry {
-            time: Some(Time { unix_ms: clock.unix_ms, uptime_us }),
-            commands,
-            placements,
-        })
+        let offers = offers(&mut self.posts, state, self.ticks);
+        self.runs.begin_entry();
+        let is_readable = |batch: &_, index| self.runs.is_at_hand(batch, index, io);
+        let plan = placement::plan(state, &fresh, offers, &mut self.turns, unix_ms, is_readable);
+        // The plan has not seen these, and they may take away the worker that a fork is bound to.
+        let is_unsettled = proposals.iter().filter_map(Proposal::op).any(|op| {
+            matches!(op, Op::Advance(_) | Op::Revoke(_) | Op::Administer(_) | Op::Lose(_))
+        });
+        for op in proposals.iter_mut().flat_map(|proposal| &mut proposal.op) {
+            if let Op::Submit(submit) = &**op
+                && submit.is_bound()
+                && (is_unsettled || plan.turned_away.contains(&submit.id))
+                && let Op::Submit(submit) = Arc::make_mut(op)
+            {
+                // Every release refuses this, and the refusal is how the caller hears.
+                submit.single = None;
+            }
+        }
+        proposals.extend(plan.cancellations.into_iter().map(Proposal::from));
+        plan.placements
     }
 
     pub(super) fn pools(&self, state: &State) -> BTreeMap<String, Pools> {
@@ -308,19 +308,23 @@ impl Leader {
     }
 }
 
-fn fill(commands: &mut Vec<Command>, mut next: impl FnMut() -> Option<Command>) {
+fn fill(proposals: &mut Vec<Proposal>, mut next: impl FnMut() -> Option<Proposal>) {
     let mut bytes = 0;
     while bytes < ENTRY_BYTES
-        && let Some(command) = next()
+        && let Some(proposal) = next()
     {
-        bytes += command.encoded_len();
-        commands.push(command);
+        bytes += proposal.encoded_len();
+        proposals.push(proposal);
     }
 }
 
-fn offers<'a>(posts: &'a mut [Post], state: &'a State, now: u64) -> Vec<Offer<'a>> {
+fn offers<'a>(
+    posts: &'a mut [Post],
+    state: &'a State,
+    now: u64,
+) -> impl Iterator<Item = Offer<'a>> {
     let mut workers = state.records.workers.iter().peekable();
-    let offer = |(post, place): (&'a mut Post, u32)| {
+    let offer = move |(post, place): (&'a mut Post, u32)| {
         let (&number, worker) = workers.next_if(|(number, _)| **number == place)?;
         let session = post
             .session
@@ -333,7 +337,7 @@ fn offers<'a>(posts: &'a mut [Post], state: &'a State, now: u64) -> Vec<Offer<'a
             pools: &mut session.pools,
         })
     };
-    posts.iter_mut().zip(0..).filter_map(offer).collect()
+    posts.iter_mut().zip(0..).filter_map(offer)
 }
 
 #[cfg(test)]

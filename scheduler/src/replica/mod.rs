@@ -7,115 +7,46 @@
 //! ```
 //!
 //! One entry is in flight at a time. All that arrives meanwhile shares the next, and the leader
-//! always plans against a state that is up to date.
+//! always plans against a state that is up to date. That next entry leaves before the last one's
+//! replies and orders do, so the work that they set off overlaps its sync.
 
+mod apply;
+mod checkpoints;
 mod dispatch;
+mod io;
 mod leader;
 mod log;
 mod members;
 mod pace;
 mod post;
+mod proposal;
 mod requests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use bytes::Bytes;
-use mayfly_telemetry::trace::{self, Trace};
+use anyhow::Result;
 use parking_lot::RwLock;
-use prost::Message as _;
-use protobuf::Message as _;
-use raft::prelude::{ConfChange, ConfChangeType, Entry, EntryType, HardState, Message};
+use raft::prelude::Message;
 use raft::{RawNode, StateRole, Storage};
 use tokio::sync::oneshot;
 
+pub use self::io::{Clock, Commit, Io, Notice, Persist, Recovered, Standing};
 pub use self::leader::Leader;
 use self::log::Log;
+use self::proposal::Proposal;
 use self::requests::Requests;
 pub use self::requests::no_quorum;
 use crate::format::command::Op;
-use crate::format::{self, Checkpoint, Command};
-use crate::state::chronicle::Chronicle;
+use crate::format::{Checkpoint, Command};
+
 use crate::state::{Reply, State};
 
 pub const TICK_US: u64 = 25_000;
 /// With no leader for this many ticks, other replicas are more likely to serve a caller.
 const CUT_OFF_TICKS: u64 = 40;
 const MAX_INBOX: usize = 200_000;
-/// A replica that has applied anything checkpoints this often, which is when deleted files go.
-const CHECKPOINT_TICKS: u64 = 12_000;
-
-/// A large state is checkpointed less often, or the cost would grow with the square of a queue.
-const LOG_PER_CHECKPOINT: usize = 4;
-
-/// The world around a replica.
-pub trait Io: Clone {
-    /// May lose it. A snapshot's message must be filled from the stored checkpoint.
-    fn send(&self, message: Message);
-    fn forward(&self, to: u64, term: u64, commands: Vec<Command>);
-    /// Carried out in order, and each answered by [`Replica::persisted`] once it is synced.
-    fn persist(&self, write: Persist);
-    /// Syncs the archive, stores the checkpoint, and answers with [`Replica::checkpointed`].
-    fn checkpoint(&self, checkpoint: Checkpoint);
-    /// An entry that has been persisted.
-    fn entry(&self, index: u64) -> Entry;
-    fn write_archive(&self, file: u64, offset: u64, frames: &[u8]) -> Result<()>;
-    fn read_archive(&self, file: u64, offset: u64) -> Result<Bytes>;
-    fn announce(&self, notice: Notice);
-    /// For each entry that is applied. Only the process that proposed it has a `commit`.
-    fn record(&self, _chronicle: Chronicle, _commit: Option<Commit>) {}
-}
-
-pub struct Commit {
-    /// When the entry was proposed.
-    pub uptime_us: u64,
-    pub took_us: u64,
-}
-
-pub struct Persist {
-    pub number: u64,
-    /// From the leader. It replaces the whole log.
-    pub snapshot: Option<Checkpoint>,
-    pub entries: Vec<Entry>,
-    pub hard_state: HardState,
-    /// Entries up to this one may go.
-    pub compacted: u64,
-}
-
-/// What a replica finds on its disk.
-#[derive(Default)]
-pub struct Recovered {
-    pub checkpoint: Checkpoint,
-    pub hard_state: HardState,
-    /// Of the entries after the checkpoint.
-    pub terms: Vec<u64>,
-}
-
-pub enum Notice {
-    Touched(Vec<String>),
-    /// Anything may have changed.
-    Replaced,
-    RosterChanged,
-    Standing(Standing),
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Standing {
-    /// Zero if there is none.
-    pub leader: u64,
-    /// The term in which this replica leads, once it is ready to.
-    pub leading: Option<u64>,
-    pub cut_off: bool,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Clock {
-    pub unix_ms: u64,
-    pub monotonic_us: u64,
-}
-
 #[derive(Clone)]
 pub struct Tuning {
     pub election_ticks: Range<usize>,
@@ -134,7 +65,7 @@ pub struct Replica<I: Io> {
     pub state: Arc<RwLock<State>>,
     requests: Requests,
     /// Commands for this term's entries. It fills from the election on, before `leader` is set.
-    inbox: VecDeque<Command>,
+    inbox: VecDeque<Proposal>,
     leader: Option<Leader>,
     /// The last term that this process led, with its offset of the uptime. It outlasts `leader`,
     /// since that term's last entry may be committed by a successor.
@@ -196,8 +127,8 @@ impl<I: Io> Replica<I> {
         })
     }
 
-    pub fn propose(&mut self, key: String, op: Op, reply: oneshot::Sender<Reply>) {
-        self.requests.write(key, op, reply);
+    pub fn propose(&mut self, key: String, op: impl Into<Arc<Op>>, reply: oneshot::Sender<Reply>) {
+        self.requests.write(key, op.into(), reply);
     }
 
     /// Answers once the state holds every write that was acknowledged before this call.
@@ -208,13 +139,27 @@ impl<I: Io> Replica<I> {
     pub fn step(&mut self, message: Message) {
         self.peers_heard_at.insert(message.from, self.ticks);
         let before = self.role();
+        self.let_commit_ride();
         let _from_a_stranger = self.raft.step(message);
         self.notice_change_from(before);
     }
 
+    /// Followers hear of a commit from the next entry, if that is about to leave.
+    fn let_commit_ride(&mut self) {
+        let has_more = self.leader.as_ref().is_some_and(|leader| {
+            !leader.ops.is_empty() || !self.inbox.is_empty() || self.requests.has_unsent()
+        });
+        self.raft.skip_bcast_commit(has_more && self.raft.raft.lead_transferee.is_none());
+    }
+
+    /// Whether it leads with an entry in flight, so that a new command could only wait.
+    pub fn awaits_commit(&self) -> bool {
+        self.leader.is_some() && self.raft.raft.raft_log.last_index() > self.applied.0
+    }
+
     pub fn forwarded(&mut self, term: u64, commands: Vec<Command>) {
         if self.role() == (StateRole::Leader, term) && self.inbox.len() < MAX_INBOX {
-            self.inbox.extend(commands);
+            self.inbox.extend(commands.into_iter().map(Proposal::from));
         }
     }
 
@@ -258,6 +203,7 @@ impl<I: Io> Replica<I> {
     }
 
     pub fn persisted(&mut self, number: u64) {
+        self.let_commit_ride();
         while let Some((_, ready, messages)) =
             self.unsynced.pop_front_if(|(write, ..)| *write <= number)
         {
@@ -273,24 +219,18 @@ impl<I: Io> Replica<I> {
         self.raft.advance_apply_to(self.applied.0.min(log.persisted).max(log.applied));
     }
 
-    /// The log since the checkpoint before this one stays, for followers that are a little behind.
-    pub fn checkpointed(&mut self, heading: Checkpoint) {
-        self.checkpointing = false;
-        if heading.index > self.raft.store().checkpoint.index {
-            let previous = std::mem::replace(&mut self.raft.mut_store().checkpoint, heading).index;
-            let needed = self.oldest_entry_needed();
-            self.raft.mut_store().compact(previous.min(needed));
-        }
-    }
-
     /// Does one round of what can be done now, and says whether there is more.
     pub fn advance(&mut self, clock: Clock) -> Result<bool> {
         let (leader, term) = (self.raft.raft.leader_id, self.raft.raft.term);
         if leader != 0 {
             match self.requests.take_unsent(term) {
-                commands if leader == self.raft.raft.id => self.inbox.extend(commands),
-                commands if !commands.is_empty() => self.io.forward(leader, term, commands),
-                _ => {}
+                proposals if leader == self.raft.raft.id => self.inbox.extend(proposals),
+                proposals if proposals.is_empty() => {}
+                proposals => self.io.forward(
+                    leader,
+                    term,
+                    proposals.into_iter().map(Command::from).collect(),
+                ),
             }
             if let Some(context) = self.requests.take_question() {
                 self.raft.read_index(context);
@@ -300,6 +240,8 @@ impl<I: Io> Replica<I> {
         let busy = self.raft.has_ready();
         if busy {
             self.handle_ready(clock)?;
+        } else {
+            self.deliver();
         }
         self.checkpoint_if_due();
         let leading = self.leader.as_ref().map(|_| term);
@@ -311,11 +253,14 @@ impl<I: Io> Replica<I> {
         Ok(busy)
     }
 
+    /// Replies and orders for what has been applied.
+    fn deliver(&mut self) {
+        self.leader.iter_mut().for_each(Leader::deliver);
+        self.requests.deliver();
+    }
+
     fn propose_next(&mut self, clock: Clock) -> Result<()> {
-        let raft = &self.raft.raft;
-        if self.leader.is_none()
-            || raft.raft_log.last_index() > self.applied.0
-            || raft.lead_transferee.is_some()
+        if self.leader.is_none() || self.awaits_commit() || self.raft.raft.lead_transferee.is_some()
         {
             return Ok(());
         }
@@ -325,7 +270,7 @@ impl<I: Io> Replica<I> {
         let leader = self.leader.as_mut().expect("it was checked above");
         if let Some(entry) = leader.next_entry(&mut self.inbox, &self.state.read(), &self.io, clock)
         {
-            self.raft.propose(Vec::new(), entry.encode_to_vec())?;
+            self.raft.propose(Vec::new(), entry)?;
         }
         Ok(())
     }
@@ -343,13 +288,14 @@ impl<I: Io> Replica<I> {
         if let Some(checkpoint) = &snapshot {
             self.install(checkpoint)?;
         }
-        let (number, entries, messages) =
+        let (number, entries, mut messages) =
             (ready.number(), ready.take_entries(), ready.take_persisted_messages());
         self.raft.mut_store().append(&entries, self.applied.0);
         if ready.must_sync() {
             let (hard_state, compacted) =
                 (self.raft.store().hard_state.clone(), self.raft.store().first_index()? - 1);
-            self.io.persist(Persist { number, snapshot, entries, hard_state, compacted });
+            let messages = std::mem::take(&mut messages);
+            self.io.persist(Persist { number, snapshot, entries, hard_state, compacted, messages });
             self.unsynced.push_back((number, number, Vec::new()));
         }
         let must_wait = !self.unsynced.is_empty();
@@ -361,6 +307,7 @@ impl<I: Io> Replica<I> {
             None => messages.into_iter().for_each(|message| self.io.send(message)),
         }
 
+        self.deliver();
         for read in ready.take_read_states() {
             self.requests.learn_read_index(&read.request_ctx, read.index);
         }
@@ -375,111 +322,5 @@ impl<I: Io> Replica<I> {
         self.report_applied();
         self.requests.reach_index(self.applied.0);
         Ok(())
-    }
-
-    fn install(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        *self.state.write() = State::load(checkpoint.records.clone())?;
-        self.applied = (checkpoint.index, checkpoint.term);
-        self.raft.mut_store().reset(checkpoint.heading());
-        self.requests.abandon_sent();
-        self.io.announce(Notice::RosterChanged);
-        self.io.announce(Notice::Replaced);
-        Ok(())
-    }
-
-    fn apply(&mut self, entry: Entry, clock: Clock) -> Result<()> {
-        if entry.term > self.applied.1 {
-            self.requests.reach_term(entry.term);
-        }
-        self.applied = (entry.index, entry.term);
-        self.since_checkpoint.0 += entry.data.len() + 256;
-        if entry.entry_type == EntryType::EntryConfChange {
-            let change = ConfChange::parse_from_bytes(&entry.data)?;
-            self.raft.mut_store().conf_state = self.raft.apply_conf_change(&change)?;
-            if change.change_type == ConfChangeType::RemoveNode {
-                self.state.write().drop_scheduler(change.node_id);
-                self.announce_roster();
-                // Its predecessor proposed this, and raft-rs would have it lead a group that it is not in.
-                if change.node_id == self.raft.raft.id && self.role().0 == StateRole::Leader {
-                    let before = self.role();
-                    self.raft.raft.become_follower(before.1, 0);
-                    self.notice_change_from(before);
-                }
-            }
-        } else if !entry.data.is_empty() {
-            let entry = format::Entry::decode(entry.data).context("a log entry does not decode")?;
-            let mut state = self.state.write();
-            let own_term = self.last_led.filter(|(term, _)| *term == self.applied.1);
-            let commit = own_term.map(|(_, offset_us)| {
-                let now_us = clock.monotonic_us.wrapping_add(offset_us);
-                let uptime_us = entry.time.unwrap_or_default().uptime_us;
-                Commit { uptime_us, took_us: now_us.saturating_sub(uptime_us) }
-            });
-            state.sampler = (commit.is_some() && trace::is_enabled()).then_some(Trace::of);
-            let effects = state.apply(entry);
-            // Under the lock, so that no reader knows of a frame that is not there yet.
-            for (file, (offset, frames)) in &effects.writes {
-                self.io.write_archive(*file, *offset, frames)?;
-            }
-            drop(state);
-            if let Some(leader) = &mut self.leader {
-                if effects.software_changed {
-                    leader.send_software(&self.state.read());
-                }
-                if effects.hosts_changed {
-                    leader.send_hosts(&self.state.read());
-                }
-                leader.give_orders(effects.orders, &self.state.read(), &self.io);
-            }
-            effects.replies.into_iter().for_each(|(origin, sequence, reply)| {
-                self.requests.answer(origin, sequence, reply)
-            });
-            self.io.announce(Notice::Touched(effects.touched));
-            self.io.record(effects.chronicle, commit);
-            if effects.roster_changed {
-                self.announce_roster();
-            }
-        }
-        if self.leader.is_none() && self.role() == (StateRole::Leader, self.applied.1) {
-            let leader = Leader::new(&self.state.read(), &self.tuning, clock);
-            self.last_led = Some((self.applied.1, leader.uptime_offset_us));
-            self.leader = Some(leader);
-        }
-        Ok(())
-    }
-
-    fn announce_roster(&mut self) {
-        self.io.announce(Notice::RosterChanged);
-        self.lead(Leader::send_roster);
-        self.lead(Leader::send_hosts);
-    }
-
-    /// The state as it is now.
-    pub fn capture(&self) -> Checkpoint {
-        let (conf, (index, term)) = (&self.raft.store().conf_state, self.applied);
-        let records = self.state.read().records.encode_to_vec().into();
-        Checkpoint {
-            index,
-            term,
-            voters: conf.voters.clone(),
-            learners: conf.learners.clone(),
-            records,
-        }
-    }
-
-    fn checkpoint_if_due(&mut self) {
-        let (bytes, begun_at) = self.since_checkpoint;
-        let log = self.raft.store();
-        let due = bytes
-            >= self.tuning.checkpoint_bytes.max(self.checkpoint_size * LOG_PER_CHECKPOINT)
-            || self.ticks - begun_at >= CHECKPOINT_TICKS
-            || log.checkpoint_wanted.get();
-        if due && !self.checkpointing && self.applied.0 > log.checkpoint.index {
-            log.checkpoint_wanted.set(false);
-            (self.checkpointing, self.since_checkpoint) = (true, (0, self.ticks));
-            let checkpoint = self.capture();
-            self.checkpoint_size = checkpoint.records.len();
-            self.io.checkpoint(checkpoint);
-        }
     }
 }

@@ -1,11 +1,12 @@
 //! The writes and reads that this replica's callers wait for.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use tokio::sync::oneshot;
 use tonic::Status;
 
-use crate::format::Command;
+use super::proposal::Proposal;
 use crate::format::command::Op;
 use crate::state::Reply;
 
@@ -16,7 +17,7 @@ const READ_RETRY: u64 = 8;
 const MAX_WAITING: usize = 100_000;
 
 struct Write {
-    command: Command,
+    proposal: Proposal,
     /// Only that term's leader will log it. So once an entry of a later term is applied, it is
     /// known to be lost, and can be sent again with no risk of being applied twice.
     sent_in_term: Option<u64>,
@@ -36,6 +37,7 @@ pub struct Requests {
     now: u64,
     writes: BTreeMap<u64, Write>,
     unsent: Vec<u64>,
+    answered: Vec<(oneshot::Sender<Reply>, Reply)>,
     unasked: Vec<Read>,
     /// The number of the question, when it was asked, and the reads that it serves.
     asked: Option<(u64, u64, Vec<Read>)>,
@@ -49,32 +51,41 @@ impl Requests {
         Self { origin, ..Self::default() }
     }
 
-    pub fn write(&mut self, key: String, op: Op, reply: oneshot::Sender<Reply>) {
+    pub fn write(&mut self, key: String, op: Arc<Op>, reply: oneshot::Sender<Reply>) {
         if self.writes.len() >= MAX_WAITING {
             return drop(reply.send(Err(Status::unavailable("the scheduler is overloaded"))));
         }
         self.sequence += 1;
-        let command = Command { origin: self.origin, sequence: self.sequence, key, op: Some(op) };
+        let proposal = Proposal::new(self.origin, self.sequence, key, Some(op));
         self.writes
-            .insert(self.sequence, Write { command, sent_in_term: None, since: self.now, reply });
+            .insert(self.sequence, Write { proposal, sent_in_term: None, since: self.now, reply });
         self.unsent.push(self.sequence);
     }
 
-    pub fn take_unsent(&mut self, term: u64) -> Vec<Command> {
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    pub fn take_unsent(&mut self, term: u64) -> Vec<Proposal> {
         let send = |sequence| {
             let write = self.writes.get_mut(&sequence)?;
             write.sent_in_term = Some(term);
-            Some(write.command.clone())
+            Some(write.proposal.clone())
         };
         self.unsent.drain(..).filter_map(send).collect()
     }
 
+    /// The caller hears at the next [`Self::deliver`].
     pub fn answer(&mut self, origin: u64, sequence: u64, reply: Reply) {
         if origin == self.origin
             && let Some(write) = self.writes.remove(&sequence)
         {
-            drop(write.reply.send(reply));
+            self.answered.push((write.reply, reply));
         }
+    }
+
+    pub fn deliver(&mut self) {
+        self.answered.drain(..).for_each(|(caller, reply)| drop(caller.send(reply)));
     }
 
     pub fn reach_term(&mut self, term: u64) {

@@ -109,7 +109,7 @@ impl Scheduler {
             let (data, is_last) = arrival.gather().await?;
             let digest = if is_last { arrival.digest.clone() } else { String::new() };
             let piece = StoreBlob { offset, data, digest, ..blank.clone() };
-            replies.push_back(self.begin_bulk(key, Op::StoreBlob(piece)).await?);
+            replies.push_back(self.begin_bulk(key, Op::StoreBlob(piece).into()).await?);
             while (is_last || replies.len() >= PROPOSALS_AHEAD)
                 && let Some(reply) = replies.pop_front()
             {

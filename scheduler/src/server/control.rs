@@ -121,7 +121,7 @@ impl Control for Scheduler {
                 && let Ok(Some(report)) = reports.message().await
                 && let Ok(report) = reports::bounded(report)
             {
-                shared.call(move |replica| {
+                shared.contribute(move |replica| {
                     replica.lead(|leader, state| leader.report(state, worker, session, report));
                     drop(turn);
                 });

@@ -1,8 +1,7 @@
 //! The threads behind a replica: one that runs it, and one that syncs its log.
 
 use std::collections::BTreeSet;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -17,10 +16,10 @@ use raft::prelude::{Entry, Message};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore, watch};
 
-use super::Scheduler;
 use super::peers::Peers;
 use super::telemetry::Recorder;
 use super::watchers::Watchers;
+use super::{Scheduler, mailbox};
 use crate::format::{Checkpoint, Command};
 use crate::replica::{
     Clock, Commit, Io, Notice, Persist, Recovered, Replica, Standing, TICK_US, Tuning,
@@ -32,6 +31,7 @@ use crate::store::{History, Keyring, Store};
 
 /// Bounds the time between ticks while calls keep coming.
 const CALLS_PER_ROUND: usize = 4096;
+const WRITES_PER_SYNC: usize = 16;
 /// Large proposals in flight from this replica, so that small ones never queue behind many.
 const BULK_PROPOSALS: usize = 4;
 /// Of ended singles. Each takes a thread, and a thread that is left idle keeps its heap.
@@ -65,13 +65,18 @@ pub struct Shared {
     /// Archive files that wait for repair.
     pub damaged: Mutex<BTreeSet<u64>>,
     pub damage_found: Notify,
-    calls: mpsc::Sender<Call>,
+    calls: mailbox::Sender<Call>,
     writes: mpsc::Sender<Persist>,
 }
 
 impl Shared {
     pub fn call(&self, call: impl FnOnce(&mut Replica<Scheduler>) + Send + 'static) {
-        let _stopped = self.calls.send(Box::new(call));
+        self.calls.send(Box::new(call));
+    }
+
+    /// For a call that only adds to the next entry. A leader is not woken for it before that is due.
+    pub fn contribute(&self, call: impl FnOnce(&mut Replica<Scheduler>) + Send + 'static) {
+        self.calls.leave(Box::new(call));
     }
 
     /// The first fault is the one that is reported.
@@ -90,7 +95,7 @@ impl Shared {
 }
 
 pub fn start(parts: Parts, tuning: Tuning, recovered: Recovered) -> Result<Scheduler> {
-    let ((calls, inbox), (writes, unwritten)) = (mpsc::channel(), mpsc::channel());
+    let ((calls, inbox), (writes, unwritten)) = (mailbox::new(), mpsc::channel());
     let raft_id = parts.member.welcome().raft_id;
     let scheduler = Scheduler(Arc::new(Shared {
         parts,
@@ -113,7 +118,7 @@ pub fn start(parts: Parts, tuning: Tuning, recovered: Recovered) -> Result<Sched
     let replica = Replica::new(raft_id, origin, tuning, scheduler.clone(), recovered)?;
     scheduler.0.state.get_or_init(|| Arc::clone(&replica.state));
     scheduler.spawn("replica", move |_| run(replica, &inbox))?;
-    scheduler.spawn("log", move |shared| sync(shared, &unwritten))?;
+    scheduler.spawn("log", move |scheduler| sync(scheduler, &unwritten))?;
     Ok(scheduler)
 }
 
@@ -121,30 +126,24 @@ impl Scheduler {
     fn spawn(
         &self,
         name: &str,
-        work: impl FnOnce(&Shared) -> Result<()> + Send + 'static,
+        work: impl FnOnce(&Self) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let shared = Arc::clone(&self.0);
+        let scheduler = self.clone();
         thread::Builder::new()
             .name(name.into())
-            .spawn(move || work(&shared).map_err(|error| shared.fail(error)))?;
+            .spawn(move || work(&scheduler).map_err(|error| scheduler.0.fail(error)))?;
         Ok(())
     }
 }
 
-fn run(mut replica: Replica<Scheduler>, inbox: &mpsc::Receiver<Call>) -> Result<()> {
+fn run(mut replica: Replica<Scheduler>, inbox: &mailbox::Receiver<Call>) -> Result<()> {
     let began = Instant::now();
     let (mut next_tick, mut busy) = (began, false);
     loop {
         let wait =
             if busy { Duration::ZERO } else { next_tick.saturating_duration_since(Instant::now()) };
-        match inbox.recv_timeout(wait) {
-            Ok(call) => [call]
-                .into_iter()
-                .chain(inbox.try_iter().take(CALLS_PER_ROUND))
-                .for_each(|call| call(&mut replica)),
-            Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => return Ok(()),
-        }
+        let calls = inbox.receive(wait, !busy && replica.awaits_commit());
+        calls.take(CALLS_PER_ROUND).for_each(|call| call(&mut replica));
         let now = Instant::now();
         // Missed ticks are not made up for: the peers were probably stalled too.
         if now >= next_tick {
@@ -158,12 +157,15 @@ fn run(mut replica: Replica<Scheduler>, inbox: &mpsc::Receiver<Call>) -> Result<
     }
 }
 
-fn sync(shared: &Shared, unwritten: &mpsc::Receiver<Persist>) -> Result<()> {
+fn sync(scheduler: &Scheduler, unwritten: &mpsc::Receiver<Persist>) -> Result<()> {
     for first in unwritten {
-        let writes: Vec<_> = [first].into_iter().chain(unwritten.try_iter().take(16)).collect();
+        let others = unwritten.try_iter().take(WRITES_PER_SYNC - 1);
+        let mut writes: Vec<_> = [first].into_iter().chain(others).collect();
         let number = writes[writes.len() - 1].number;
-        shared.parts.store.persist(writes)?;
-        shared.call(move |replica| replica.persisted(number));
+        let messages: Vec<_> = writes.iter_mut().flat_map(|one| one.messages.drain(..)).collect();
+        scheduler.0.parts.store.persist(writes)?;
+        messages.into_iter().for_each(|message| scheduler.send_to_peer(message));
+        scheduler.0.call(move |replica| replica.persisted(number));
     }
     Ok(())
 }
@@ -182,7 +184,7 @@ impl Io for Scheduler {
     }
 
     fn checkpoint(&self, checkpoint: Checkpoint) {
-        let spawned = self.spawn("checkpoint", move |shared| {
+        let spawned = self.spawn("checkpoint", move |Self(shared)| {
             shared.parts.store.save_checkpoint(&checkpoint)?;
             let heading = checkpoint.heading();
             shared.call(move |replica| replica.checkpointed(heading));

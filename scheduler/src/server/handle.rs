@@ -85,10 +85,14 @@ impl Scheduler {
     /// Returns once a quorum has synced the command and this replica has applied it. `key` is the
     /// id of the API key that it is made with, if any.
     pub async fn propose(&self, key: &str, op: Op) -> Reply {
+        self.propose_shared(key, op.into()).await
+    }
+
+    async fn propose_shared(&self, key: &str, op: Arc<Op>) -> Reply {
         if let format @ 2.. = op.format() {
             self.check(|state| state.require_format(format)).await?;
         }
-        let is_bulk = match &op {
+        let is_bulk = match &*op {
             Op::Testify(testimony) => testimony.encoded_len() > SMALL_TESTIMONY_BYTES,
             op => matches!(op, Op::AddTasks(_) | Op::StoreBlob(_)),
         };
@@ -99,9 +103,9 @@ impl Scheduler {
     }
 
     /// Commands reach the log in the order in which they were begun, if at all.
-    fn begin(&self, key: &str, op: Op) -> oneshot::Receiver<Reply> {
+    fn begin(&self, key: &str, op: Arc<Op>) -> oneshot::Receiver<Reply> {
         let (key, (reply, answer)) = (key.into(), oneshot::channel());
-        self.0.call(move |replica| replica.propose(key, op, reply));
+        self.0.contribute(move |replica| replica.propose(key, op, reply));
         answer
     }
 
@@ -109,7 +113,7 @@ impl Scheduler {
     pub(super) async fn begin_bulk(
         &self,
         key: &str,
-        op: Op,
+        op: Arc<Op>,
     ) -> Result<impl Future<Output = Reply> + use<>, Status> {
         let turn = Arc::clone(&self.0.bulk).acquire_owned().await.map_err(stopping)?;
         let answer = self.begin(key, op);
@@ -235,22 +239,19 @@ impl Scheduler {
 
     /// Admits a single with its template pinned, unless one of this id is live or in the history.
     pub async fn submit(&self, key: &str, request: Submit) -> Result<(), Status> {
-        let (id, fingerprint) = (&request.id, request.single.as_ref().map(|one| one.fingerprint));
+        let (id, fingerprint) =
+            (request.id.clone(), request.single.as_ref().map(|one| one.fingerprint));
+        let mut op = Arc::new(Op::Submit(request));
         loop {
-            let found = self.0.parts.history.find(id, self.shared_state()).map_err(unreadable)?;
-            if let Err(checked_through) = found {
-                let mut submit = Submit { checked_through, ..request.clone() };
-                if let (None, Some(Single { tenant, spec: Some(spec), .. })) =
-                    (&submit.source, &mut submit.single)
-                {
-                    self.state().pin(tenant, spec);
-                }
-                match self.propose(key, Op::Submit(submit)).await {
+            let found = self.0.parts.history.find(&id, self.shared_state()).map_err(unreadable)?;
+            if let (Err(checked), Op::Submit(submit)) = (found, Arc::make_mut(&mut op)) {
+                self.state().prepare(submit, checked);
+                match self.propose_shared(key, Arc::clone(&op)).await {
                     Err(status) if status.code() == tonic::Code::Aborted => {}
                     reply => return reply.map(drop),
                 }
             }
-            if let Some(finished) = self.finished(id).await? {
+            if let Some(finished) = self.finished(&id).await? {
                 return if Some(finished.fingerprint) == fingerprint {
                     Ok(())
                 } else {

@@ -5,6 +5,7 @@ mod blobs;
 mod control;
 mod driver;
 mod handle;
+mod mailbox;
 mod peers;
 mod reports;
 mod secrets;

@@ -206,7 +206,7 @@ impl Peer for Scheduler {
                     .map(Command::decode)
                     .collect::<Result<_, _>>()
                     .map_err(garbled)?;
-                self.0.call(move |replica| replica.forwarded(term, commands));
+                self.0.contribute(move |replica| replica.forwarded(term, commands));
             }
         }
         Ok(Response::new(Empty {}))

@@ -272,9 +272,13 @@ impl Clients {
                 };
                 let stop = rng.random_bool(0.15).then(|| Op::Stop(Stop { id: id.clone(), reason }));
                 script(
-                    [Op::Submit(Submit { id, single: Some(single), ..Submit::default() })]
-                        .into_iter()
-                        .chain(stop),
+                    [Op::Submit(Submit {
+                        id,
+                        single: Some(Box::new(single)),
+                        ..Submit::default()
+                    })]
+                    .into_iter()
+                    .chain(stop),
                 )
             }
             70..80 => {

@@ -262,7 +262,8 @@ impl Node {
         }
         if self.next_sync <= world.now && !self.wire.0.borrow().unwritten.is_empty() {
             self.next_sync = world.now + world.delay();
-            let write = self.wire.0.borrow_mut().unwritten.pop_front().unwrap();
+            let mut write = self.wire.0.borrow_mut().unwritten.pop_front().unwrap();
+            write.messages.drain(..).for_each(|message| self.wire.send(message));
             replica.persisted(write.number);
             self.wire.0.borrow_mut().write(write);
             if world.sabotage.is_some() && world.rng.random_bool(0.05) {

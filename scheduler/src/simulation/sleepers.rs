@@ -42,12 +42,12 @@ pub fn create(count: u32, tenant: String, spec: Spec) -> [Op; 3] {
     let template = Some(Template { layers: bundles(), ..Template::default() });
     let request = Some(PutTemplateRequest { name: id.clone(), template, ..Default::default() });
     let spec = Some(Spec { template: id.clone(), template_digest: id.clone(), ..spec });
-    let single = Some(Single {
+    let single = Some(Box::new(Single {
         tenant: tenant.clone(),
         spec,
         lifetime_ms: LIFETIME_MS,
         ..Single::default()
-    });
+    }));
     [
         Op::PutTemplate(PutTemplate { tenant: tenant.clone(), digest: id.clone(), request }),
         Op::Submit(Submit { id: id.clone(), single, ..Submit::default() }),
@@ -62,18 +62,18 @@ pub fn disturb(count: u32, state: &State, world: &mut World) -> Option<Op> {
     Some(match world.is_faulty().then(|| world.rng.random_range(0..10)) {
         Some(0) => Op::Stop(Stop { id: id.clone(), reason: KILLED.into() }),
         Some(1) => {
-            let Single { tenant, spec, machine, saved, saved_on: worker, .. } = original.clone();
+            let Single { tenant, spec, machine, saved, saved_on: worker, .. } = *original.clone();
             let saved = state.records.saved(&saved).cloned();
             Op::Submit(Submit {
                 id: format!("{SLEEPER}{count}a"),
                 siblings: vec![format!("{SLEEPER}{count}b")],
-                single: Some(Single {
+                single: Some(Box::new(Single {
                     tenant,
                     spec,
                     machine,
                     lifetime_ms: LIFETIME_MS,
                     ..Single::default()
-                }),
+                })),
                 source: Some(Source { id: id.clone(), saved, worker }),
                 checked_through: 0,
             })

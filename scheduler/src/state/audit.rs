@@ -2,26 +2,24 @@
 //! archive, so every replica holds the same bytes and the state holds the chain's head.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use bytes::Bytes;
-use mayfly_proto::fleet::{FileSpan, Testimony};
-use mayfly_proto::limits::{MAX_REASON_BYTES, MIB};
+use mayfly_proto::fleet::Testimony;
+use mayfly_proto::limits::MAX_REASON_BYTES;
 use mayfly_proto::public::audit_record::Kind;
 use mayfly_proto::public::settings::Exposure;
-use mayfly_proto::public::{AuditLink, AuditQuery, AuditRecord, AuditTask};
+use mayfly_proto::public::{AuditRecord, AuditTask};
 use mayfly_proto::types::{Evidence, Exit, Spec};
 use prost::Message;
 
 use super::jobs::Job;
 use super::{Effects, JobId, Reply, State};
-use crate::format::{AuditSegment, Batch, Queued, Single, Testify};
+use crate::format::{Batch, Queued, Single, Testify};
 
 const BLOCK_BYTES: usize = 512 << 10;
 /// Of a `queued` record, so that none makes a block much larger.
 const QUEUED_BYTES: usize = 128 << 10;
-/// A reader starts at the beginning of a segment.
-const SEGMENT_BYTES: u64 = 32 * MIB;
-const SEGMENTS_PER_RETENTION: u64 = 8;
 /// What protobuf puts before each of `AuditBlock.records`, and each of `AuditRecord.tasks`.
 const RECORD_TAG: u8 = (3 << 3) | 2;
 const TASK_TAG: u8 = (10 << 3) | 2;
@@ -29,17 +27,21 @@ const TASK_TAG: u8 = (10 << 3) | 2;
 /// The records of one entry.
 #[derive(Default)]
 pub(super) struct Draft {
-    /// Each with more of its fields, already encoded.
-    lines: Vec<(AuditRecord, Bytes)>,
-    /// The last record's kind, batch, shape, worker and `Try.kernel`, if more tasks may join it.
+    lines: Vec<Line>,
+    /// The bytes of the lines that are `Encoded`.
+    encoded: Vec<u8>,
+    /// The latest record of tasks. Each reuses the memory of the one before.
+    of_tasks: AuditRecord,
+    /// That record is the last, and is not among the lines yet.
+    is_pending: bool,
+    /// Its kind, batch, shape, worker and `Try.kernel`, if more tasks may join it.
     open: Option<(Kind, u64, u32, u32, String)>,
 }
 
-/// A segment as it is now, and the links that it must start and end with.
-pub(crate) struct Stretch {
-    pub span: FileSpan,
-    pub first: AuditLink,
-    pub next: AuditLink,
+enum Line {
+    /// With more of its fields, already encoded.
+    Record(Box<AuditRecord>, Bytes),
+    Encoded(Range<usize>),
 }
 
 impl Draft {
@@ -49,13 +51,25 @@ impl Draft {
     }
 
     fn add_with(&mut self, record: AuditRecord, encoded: Bytes) -> usize {
-        self.open = None;
-        self.lines.push((record, encoded));
+        self.close();
+        self.lines.push(Line::Record(record.into(), encoded));
         self.lines.len() - 1
     }
 
+    fn close(&mut self) {
+        self.open = None;
+        if std::mem::take(&mut self.is_pending) {
+            let start = self.encoded.len();
+            self.of_tasks.encode_raw(&mut self.encoded);
+            self.lines.push(Line::Encoded(start..self.encoded.len()));
+        }
+    }
+
     pub fn refuse(&mut self, place: usize, refusal: &str) {
-        self.lines[place].0.refusal = refusal.into();
+        let Line::Record(record, _) = &mut self.lines[place] else {
+            unreachable!("`add` gave the place")
+        };
+        record.refusal = refusal.into();
     }
 
     pub fn add_queued(&mut self, batch: &Batch, key: &str, queued: Vec<Queued>) {
@@ -118,31 +132,35 @@ fn describe_start(single: &Single) -> String {
 }
 
 impl State {
-    fn record_on(&self, kind: Kind, worker: u32) -> AuditRecord {
+    fn name_worker(&self, record: &mut AuditRecord, worker: u32) {
         let worker = self.records.workers.get(&worker);
         let info = worker.and_then(|worker| worker.info.as_ref());
-        AuditRecord {
-            kind: kind.into(),
-            worker: worker.map(|worker| worker.name.clone()).unwrap_or_default(),
-            kernel: info.map(|info| info.kernel.clone()).unwrap_or_default(),
-            host_kernel: info.map(|info| info.host_kernel.clone()).unwrap_or_default(),
-            isolation: info.map_or(0, |info| info.isolation),
-            ..AuditRecord::default()
-        }
+        worker.map_or("", |worker| &worker.name).clone_into(&mut record.worker);
+        info.map_or("", |info| &info.kernel).clone_into(&mut record.kernel);
+        info.map_or("", |info| &info.host_kernel).clone_into(&mut record.host_kernel);
+        record.isolation = info.map_or(0, |info| info.isolation);
     }
 
-    /// Less its id and its tasks.
-    pub(super) fn record_of(&self, kind: Kind, job: &Job) -> AuditRecord {
-        let spec = match kind {
+    fn name_job(&self, record: &mut AuditRecord, kind: Kind, job: &Job) {
+        record.kind = kind.into();
+        record.spec = match kind {
             Kind::Started | Kind::Policy => Some(job.spec.clone()),
             _ => only_agent(job.spec),
         };
-        let mut record = self.record_on(kind, job.latest.worker);
+        self.name_worker(record, job.latest.worker);
         // Or the kill of a sandbox that paused long ago would pass for the last use of its kernel.
         if job.latest.worker != 0 || !self.has_rollouts() {
             self.records.kernel_of(job).clone_into(&mut record.kernel);
         }
-        AuditRecord { tenant: job.tenant.into(), key: job.key.into(), spec, ..record }
+        job.tenant.clone_into(&mut record.tenant);
+        job.key.clone_into(&mut record.key);
+    }
+
+    /// Less its id and its tasks.
+    pub(super) fn record_of(&self, kind: Kind, job: &Job) -> AuditRecord {
+        let mut record = AuditRecord::default();
+        self.name_job(&mut record, kind, job);
+        record
     }
 
     /// The record that the task is then in, which it shares with those like it just before.
@@ -154,34 +172,33 @@ impl State {
         mut task: AuditTask,
         draft: &'a mut Draft,
     ) -> &'a mut AuditRecord {
-        let group = match *id {
-            JobId::Single(_) => None,
+        let (id, group) = match id {
+            JobId::Single(id) => (id, None),
             JobId::Batched(number, index) => {
-                task.index = Some(index);
-                Some((kind, number, job.shape, job.latest.worker, job.latest.kernel.clone()))
+                task.index = Some(*index);
+                let group =
+                    (kind, *number, job.shape, job.latest.worker, job.latest.kernel.clone());
+                (&self.records.batches[number].id, Some(group))
             }
         };
-        let joins = group.is_some()
-            && draft.open == group
-            && draft.lines.last().is_some_and(|(last, _)| last.detail == detail);
-        if !joins {
-            let id = match id {
-                JobId::Single(id) => id.clone(),
-                JobId::Batched(number, _) => self.records.batches[number].id.clone(),
-            };
-            draft.add(AuditRecord { id, detail: detail.into(), ..self.record_of(kind, job) });
-            draft.open = group;
+        if group.is_none() || draft.open != group || draft.of_tasks.detail != detail {
+            draft.close();
+            (draft.open, draft.is_pending) = (group, true);
+            let record = &mut draft.of_tasks;
+            self.name_job(record, kind, job);
+            id.clone_into(&mut record.id);
+            detail.clone_into(&mut record.detail);
+            record.tasks.clear();
+            (record.unix_ms, record.evidence) = (self.time().unix_ms, None);
         }
-        let (record, _) = draft.lines.last_mut().expect("it is not empty");
-        record.tasks.push(task);
-        record
+        draft.of_tasks.tasks.push(task);
+        &mut draft.of_tasks
     }
 
     pub(super) fn audit_start(&self, id: &JobId, job: &Job, effects: &mut Effects) {
         let mut task = AuditTask::default();
         // What a batch's task runs is in its `queued` record.
-        if let JobId::Single(id) = id
-            && let single = &self.records.singles[id]
+        if let Some(single) = job.single
             && let Some(command) = &single.command
         {
             task = AuditTask::running(command, single.inputs.as_ref());
@@ -237,10 +254,11 @@ impl State {
         }
         // What a lost worker saw still matters, but nothing shows whose VM it was, and a worker
         // must not be able to write into any tenant's log.
-        let record = match held.and_then(|id| self.records.placed(&id)) {
-            Some(job) => self.record_of(Kind::Sighting, &job),
-            None => self.record_on(Kind::Sighting, number),
-        };
+        let mut record = AuditRecord { kind: Kind::Sighting.into(), ..AuditRecord::default() };
+        match held.and_then(|id| self.records.placed(&id)) {
+            Some(job) => self.name_job(&mut record, Kind::Sighting, &job),
+            None => self.name_worker(&mut record, number),
+        }
         let record = record.with_task(&attempt.sandbox_id, attempt.number);
         for sighting in sightings {
             let key = if sighting.key.is_empty() { &record.key } else { &sighting.key }.clone();
@@ -250,97 +268,41 @@ impl State {
     }
 
     pub(super) fn write_audit(&mut self, effects: &mut Effects) {
-        let lines = std::mem::take(&mut effects.audit).lines;
+        effects.audit.close();
+        let Draft { lines, encoded, .. } = std::mem::take(&mut effects.audit);
         if !self.is_upgraded() {
             return;
         }
-        let (mut block, mut charges, count) = (Vec::new(), BTreeMap::new(), lines.len());
-        for ((mut record, encoded), written) in lines.into_iter().zip(1..) {
+        let (mut block, mut charges, count) =
+            (Vec::with_capacity(encoded.len().min(BLOCK_BYTES)), BTreeMap::new(), lines.len());
+        for (mut line, written) in lines.into_iter().zip(1..) {
             if block.is_empty() {
                 // A link's fields are a block's first two.
                 self.audit_head().encode(&mut block).expect("a vector grows");
             }
-            record.unix_ms = self.time().unix_ms;
+            let (record, rest) = match &mut line {
+                Line::Record(record, rest) => {
+                    record.unix_ms = self.time().unix_ms;
+                    (Some(&**record), &rest[..])
+                }
+                Line::Encoded(range) => (None, &encoded[range.clone()]),
+            };
+            let size = record.map_or(0, Message::encoded_len);
             // A guest decides how many of these there are, so a quota must bound them.
-            if record.kind() == Kind::Sighting && !record.tenant.is_empty() {
-                *charges.entry(record.tenant.clone()).or_default() += record.encoded_len() as u64;
+            if let Some(record) = record
+                && record.kind() == Kind::Sighting
+                && !record.tenant.is_empty()
+            {
+                *charges.entry(record.tenant.clone()).or_default() += size as u64;
             }
             block.push(RECORD_TAG);
-            prost::encode_length_delimiter(record.encoded_len() + encoded.len(), &mut block)
-                .and_then(|()| record.encode(&mut block))
-                .expect("a vector grows");
-            block.extend_from_slice(&encoded);
+            prost::encode_length_delimiter(size + rest.len(), &mut block).expect("a vector grows");
+            record.into_iter().for_each(|record| record.encode_raw(&mut block));
+            block.extend_from_slice(rest);
             if block.len() >= BLOCK_BYTES || written == count {
                 self.chain(&block, std::mem::take(&mut charges), effects);
                 block.clear();
             }
         }
-    }
-
-    fn chain(&mut self, block: &[u8], charges: BTreeMap<String, u64>, effects: &mut Effects) {
-        let (head, time) = (self.audit_head(), self.time());
-        let open = self.records.audit.pop_if(|last| !last.closed);
-        let mut segment = open.unwrap_or_else(|| AuditSegment {
-            file: self.create_file("", 0),
-            first: Some(head.clone()),
-            opened_us: time.uptime_us,
-            earliest_unix_ms: u64::MAX,
-            ..AuditSegment::default()
-        });
-        segment.closed = self.append(segment.file, block, effects) >= SEGMENT_BYTES;
-        for (tenant, bytes) in charges {
-            self.index.account(&tenant).stored_bytes += bytes;
-            *segment.charges.entry(tenant).or_default() += bytes;
-        }
-        segment.written_us = time.uptime_us;
-        segment.earliest_unix_ms = segment.earliest_unix_ms.min(time.unix_ms);
-        segment.latest_unix_ms = segment.latest_unix_ms.max(time.unix_ms);
-        self.records.audit.push(segment);
-        self.records.audit_head = Some(head.after(block));
-    }
-
-    pub(super) fn expire_audit(&mut self, retention_us: u64) {
-        let now_us = self.time().uptime_us;
-        let is_older = |then_us: u64, age_us: u64| now_us.saturating_sub(then_us) > age_us;
-        let segments = &mut self.records.audit;
-        if let Some(last) = segments.last_mut() {
-            last.closed |= is_older(last.opened_us, retention_us / SEGMENTS_PER_RETENTION);
-        }
-        let expired = segments.iter().take_while(|one| is_older(one.written_us, retention_us));
-        for segment in Vec::from_iter(segments.drain(..expired.count())) {
-            self.delete_file(segment.file);
-            segment
-                .charges
-                .iter()
-                .for_each(|(tenant, bytes)| self.index.account(tenant).stored_bytes -= bytes);
-        }
-    }
-
-    pub(crate) fn audit_head(&self) -> AuditLink {
-        self.records.audit_head.clone().unwrap_or_default()
-    }
-
-    /// The link of the oldest block that is kept.
-    pub(crate) fn audit_tail(&self) -> AuditLink {
-        self.start_of_segment(0)
-    }
-
-    fn start_of_segment(&self, place: usize) -> AuditLink {
-        let first = self.records.audit.get(place).and_then(|segment| segment.first.clone());
-        first.unwrap_or_else(|| self.audit_head())
-    }
-
-    /// The segments that reach the query's cursor and times.
-    pub(crate) fn audit_stretches(&self, query: &AuditQuery) -> Vec<Stretch> {
-        let timely = self.records.audit.iter().enumerate().filter(|(_, segment)| {
-            segment.latest_unix_ms >= query.since_unix_ms
-                && (query.until_unix_ms == 0 || segment.earliest_unix_ms <= query.until_unix_ms)
-        });
-        let stretches = timely.map(|(place, &AuditSegment { file, .. })| Stretch {
-            span: FileSpan { file, start: 0, end: self.file_length(file) },
-            first: self.start_of_segment(place),
-            next: self.start_of_segment(place + 1),
-        });
-        stretches.filter(|stretch| stretch.next.number > query.cursor).collect()
     }
 }

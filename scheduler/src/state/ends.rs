@@ -156,7 +156,8 @@ impl State {
         if let Some(sandbox) = quarantined {
             self.keep_evidence(sandbox);
         }
-        if let Some(latest) = self.records.latest_mut(&id) {
+        let is_last = matches!((&id, &sequel), (JobId::Single(_), Sequel::Finish));
+        if !is_last && let Some(latest) = self.records.latest_mut(&id) {
             latest.worker = 0;
         }
         match (id, sequel) {

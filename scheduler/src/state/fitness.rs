@@ -218,7 +218,7 @@ impl State {
     ) -> Result<(), Status> {
         let (tenant, spec) = (&self.records.tenants[&copy.tenant], copy.spec());
         self.check_storage(&copy.tenant)?;
-        let sandboxes = self.records.singles.values().filter(|single| {
+        let sandboxes = self.records.singles.values().map(Box::as_ref).filter(|single| {
             single.command.is_none() && !single.paused && single.tenant == copy.tenant
         });
         let (mut vms, mut used) = (0, Resources::default());

@@ -152,14 +152,18 @@ impl State {
 
     /// The job behind an attempt, if that is its latest and is on this worker. This is the fence
     /// against a worker that is late, or that speaks of another's work.
-    pub(crate) fn held_by(&self, worker: u32, attempt: &Attempt) -> Option<JobId> {
+    pub(crate) fn holding(&self, worker: u32, attempt: &Attempt) -> Option<(JobId, Job<'_>)> {
         let id = self.job_id(&attempt.sandbox_id)?;
-        let latest = self.records.placed(&id)?.latest;
-        (latest.worker == worker && latest.number == attempt.number).then_some(id)
+        let job = self.records.placed(&id)?;
+        (job.latest.worker == worker && job.latest.number == attempt.number).then_some((id, job))
+    }
+
+    pub(crate) fn held_by(&self, worker: u32, attempt: &Attempt) -> Option<JobId> {
+        self.holding(worker, attempt).map(|(id, _)| id)
     }
 
     pub(crate) fn job_on(&self, worker: u32, attempt: &Attempt) -> Result<Job<'_>, Status> {
-        let job = self.held_by(worker, attempt).and_then(|id| self.records.placed(&id));
+        let job = self.holding(worker, attempt).map(|(_, job)| job);
         job.ok_or_else(|| Status::permission_denied("that attempt is not this worker's"))
     }
 }

@@ -6,6 +6,7 @@ mod agents;
 mod audit;
 mod batches;
 mod blobs;
+mod chain;
 pub(crate) mod chronicle;
 mod deeds;
 mod ends;
@@ -24,6 +25,7 @@ mod packages;
 mod policy;
 mod quarantine;
 mod reboots;
+mod recent;
 #[cfg(test)]
 pub(crate) mod recount;
 mod regions;
@@ -52,9 +54,9 @@ use mayfly_proto::public::Key;
 use prost::Message;
 use tonic::Status;
 
-pub(crate) use self::audit::Stretch;
 pub use self::audit::describe_queued;
 pub(crate) use self::blobs::{OBJECT_GRACE, no_such_blob};
+pub(crate) use self::chain::Stretch;
 pub use self::fitness::Host;
 pub(crate) use self::index::{Account, Index};
 pub(crate) use self::jobs::JobId;
@@ -151,6 +153,7 @@ impl State {
 
     pub(crate) fn apply(&mut self, entry: Entry) -> Effects {
         let mut effects = Effects::default();
+        effects.replies.reserve(entry.commands.len());
         self.records.time = entry.time;
         for Command { origin, sequence, key, op } in entry.commands {
             let allowed = if key.is_empty() {

@@ -23,7 +23,7 @@ impl State {
 
     /// Those that wait for a worker, oldest first.
     pub(crate) fn waiting_moves(&self) -> impl Iterator<Item = (&String, &Single)> {
-        self.index.moves.values().map(|id| (id, &self.records.singles[id]))
+        self.index.moves.values().map(|id| (id, &*self.records.singles[id]))
     }
 
     pub(super) fn expired_moves(&self, unix_ms: u64) -> impl Iterator<Item = &String> {

@@ -82,7 +82,7 @@ impl State {
         }
         new.policy_version += 1;
         let version = new.policy_version.to_string();
-        self.records.singles.insert(id.into(), new);
+        self.records.singles.insert(id.into(), new.into());
         effects.touched.push(id.into());
         Ok(version)
     }

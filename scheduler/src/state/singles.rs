@@ -11,8 +11,6 @@ use super::deeds::deed;
 use super::{Account, Effects, JobId, Order, State};
 use crate::format::{Decide, Finished, Segment, Single, Source, Submit, Try};
 
-/// How far a gateway's index of the history may lag when it submits.
-const RECENT_IDS: u64 = 1 << 14;
 const MAX_QUEUED_BYTES: u64 = 128 * MIB;
 /// The queue's cost for one single, beyond its command and inputs.
 const OVERHEAD_BYTES: u64 = 1024;
@@ -45,6 +43,16 @@ pub fn reused_key() -> Status {
 }
 
 impl State {
+    /// Fills in what admission will check. The id is not among the first `checked` that ended.
+    pub(crate) fn prepare(&self, submit: &mut Submit, checked: u64) {
+        submit.checked_through = self.check_recent(&submit.id, checked);
+        if let (None, Some(Single { tenant, spec: Some(spec), .. })) =
+            (&submit.source, submit.single.as_deref_mut())
+        {
+            self.pin(tenant, spec);
+        }
+    }
+
     /// `Aborted` means that the id may have ended meanwhile, or the template changed, and the
     /// caller must look again.
     pub(super) fn submit(
@@ -68,19 +76,7 @@ impl State {
                 Err(reused_key())
             };
         }
-        let unchecked = self.records.singles_ended.saturating_sub(checked_through);
-        let (newer, older) = self
-            .records
-            .recently_ended
-            .split_at((self.records.singles_ended % RECENT_IDS) as usize);
-        let unchecked = usize::try_from(unchecked).unwrap_or(usize::MAX);
-        let hash = short_hash(&id);
-        let last =
-            |ids: &[u64], count: usize| ids[ids.len().saturating_sub(count)..].contains(&hash);
-        if unchecked > newer.len() + older.len()
-            || last(newer, unchecked)
-            || last(older, unchecked.saturating_sub(newer.len()))
-        {
+        if self.may_have_ended(&id, checked_through) {
             return Err(Status::aborted("the history has moved on"));
         }
         match source.as_ref().and_then(|source| source.saved.as_ref()) {
@@ -120,7 +116,7 @@ impl State {
         Ok(())
     }
 
-    fn enrol(&mut self, id: String, mut single: Single) {
+    fn enrol(&mut self, id: String, mut single: Box<Single>) {
         self.hold_manifest(&single.spec().template_digest);
         self.hold_manifest(&single.saved);
         (single.order, single.admitted) = (self.next_number(), self.records.time);
@@ -175,7 +171,7 @@ impl State {
 
     pub(super) fn decide(&mut self, Decide { attempt, retry }: Decide, effects: &mut Effects) {
         let attempt = attempt.unwrap_or_default();
-        let is_latest = |single: &&mut Single| {
+        let is_latest = |single: &&mut Box<Single>| {
             single.latest.as_ref().is_some_and(|latest| latest.number == attempt.number)
         };
         let single = self.records.singles.get_mut(&attempt.sandbox_id).filter(is_latest);
@@ -232,7 +228,7 @@ impl State {
         segment.written_us = now_us;
         let blobs = self.blob_keys(&single.tenant, outputs.iter().flat_map(Outputs::blobs));
         self.hold_blobs_in(&mut segment.blobs, blobs.unwrap_or_default());
-        let tenant = single.tenant.clone();
+
         let finished = Finished {
             tenant: single.tenant,
             fingerprint: single.fingerprint,
@@ -244,21 +240,13 @@ impl State {
             outputs,
             tags: single.tags,
         };
-        let record = finished.encode_to_vec();
+        let (record, tenant) = (finished.encode_to_vec(), finished.tenant);
         self.append(segment.file, &record, effects);
         self.index.account(&tenant).stored_bytes += record.len() as u64;
         *segment.charges.entry(tenant).or_default() += record.len() as u64;
         self.records.history.push(segment);
 
-        match self
-            .records
-            .recently_ended
-            .get_mut((self.records.singles_ended % RECENT_IDS) as usize)
-        {
-            Some(slot) => *slot = short_hash(&id),
-            None => self.records.recently_ended.push(short_hash(&id)),
-        }
-        self.records.singles_ended += 1;
+        self.count_as_ended(&id);
         effects.touched.push(id);
     }
 

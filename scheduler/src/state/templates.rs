@@ -40,7 +40,9 @@ impl State {
 
     /// `Aborted` means that the gateway was behind, and must pin it again.
     pub(super) fn check_pin(&self, tenant: &str, spec: &Spec) -> Result<(), Status> {
-        if self.is_upgraded() && self.digest_of(tenant, &spec.template)? != spec.template_digest {
+        // By bytes, since `memcmp` stalls on the dangling pointer of an empty string.
+        let pinned = spec.template_digest.bytes();
+        if self.is_upgraded() && self.digest_of(tenant, &spec.template)?.bytes().ne(pinned) {
             return Err(Status::aborted("the template has been replaced"));
         }
         Ok(())

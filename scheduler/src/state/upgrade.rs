@@ -64,7 +64,7 @@ impl Op {
             one.spec.iter().any(is_new) || !one.tags.is_empty() || one.host() != Host::Any
         };
         match self {
-            Self::Submit(submit) => submit.single.iter().any(asks_more),
+            Self::Submit(submit) => submit.single.iter().any(|one| asks_more(one)),
             Self::AddTasks(add) => add.needs_current,
             Self::StoreBlob(piece) => piece.in_bucket,
             Self::CreateBatch(batch) => batch.shapes.iter().any(is_new),

@@ -3,9 +3,11 @@
 //!
 //! An insert into sled costs as much as the rest of a task, so ids share buckets. A bucket's key is
 //! the start of the id, which is usually its time, and one byte of its hash. What a full bucket can't
-//! take goes to one with a byte more.
+//! take goes to one with a byte more. Buckets that have changed stay in memory for a while, so that
+//! each is stored only once or twice.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::path::Path;
 
 use anyhow::Result;
@@ -14,6 +16,7 @@ use mayfly_proto::fleet::FileSpan;
 use mayfly_proto::id::STAMP_LEN;
 use parking_lot::{Mutex, RwLock};
 use prost::Message;
+use sled::IVec;
 
 use crate::frame;
 use crate::state::{State, short_hash};
@@ -21,9 +24,14 @@ use crate::state::{State, short_hash};
 /// No bucket's key is empty.
 const MARK: &[u8] = b"";
 const BUCKET_SLOTS: usize = 256;
+/// These bound the memory for changes, and what a restart must index again.
+const MAX_UNSTORED_BUCKETS: usize = 2048;
+const MAX_UNSTORED_IDS: u64 = 1 << 16;
 
 /// An id's hash, and the file and offset of its record.
 type Slot = [[u8; 8]; 3];
+
+type Buckets = HashMap<IVec, Vec<u8>>;
 
 /// How far the index has come.
 #[derive(Clone, Copy, Message)]
@@ -46,21 +54,24 @@ struct Record {
 
 #[derive(Message)]
 struct Named {
-    #[prost(string, tag = "1")]
-    id: String,
+    #[prost(bytes = "bytes", tag = "1")]
+    id: Bytes,
 }
 
 pub struct History {
     db: sled::Db,
     indexed: Mutex<Mark>,
-    catching_up: Mutex<()>,
+    unstored: RwLock<Buckets>,
+    /// The count of the mark that is stored. Whoever catches up holds it.
+    stored: Mutex<u64>,
 }
 
 /// The keys of the buckets that may hold an id, in the order in which they fill.
-fn keys(id: &str) -> impl Iterator<Item = Vec<u8>> {
-    let (start, hash) =
-        (&id.as_bytes()[..id.len().min(1 + STAMP_LEN)], short_hash(id).to_le_bytes());
-    (1..=hash.len()).map(move |depth| [start, &hash[..depth]].concat())
+fn keys(id: &[u8], hash: [u8; 8]) -> impl Iterator<Item = IVec> {
+    let (start, mut longest) = (id.len().min(1 + STAMP_LEN), [0; 1 + STAMP_LEN + 8]);
+    longest[..start].copy_from_slice(&id[..start]);
+    longest[start..][..hash.len()].copy_from_slice(&hash);
+    (1..=hash.len()).map(move |depth| longest[..start + depth].into())
 }
 
 fn slots(bucket: &[u8]) -> &[Slot] {
@@ -73,7 +84,8 @@ impl History {
         let open = || -> Result<Self> {
             let db = sled::Config::new().path(&path).cache_capacity(16 << 20).open()?;
             let indexed = Mark::decode(&*db.get(MARK)?.unwrap_or_default())?;
-            Ok(Self { db, indexed: Mutex::new(indexed), catching_up: Mutex::default() })
+            let stored = Mutex::new(indexed.count);
+            Ok(Self { db, indexed: Mutex::new(indexed), unstored: RwLock::default(), stored })
         };
         open().or_else(|error| {
             tracing::warn!("rebuilding the index of results: {error:#}");
@@ -91,17 +103,25 @@ impl History {
         // After a crash, the index may know of more than the state has replayed.
         let checked = self.mark().count.min(state.read().records.singles_ended);
         let hash = short_hash(id).to_le_bytes();
-        for key in keys(id) {
-            let bucket = self.db.get(key)?.unwrap_or_default();
-            let matches = slots(&bucket).iter().filter(|[known, ..]| *known == hash);
+        for key in keys(id.as_bytes(), hash) {
+            let search = |bucket: &[u8]| {
+                let matches = slots(bucket).iter().filter(|[known, ..]| *known == hash);
+                (Vec::from_iter(matches.copied()), slots(bucket).len())
+            };
+            let changed = self.unstored.read().get(&key).map(|bucket| search(bucket));
+            let (matches, filled) = match changed {
+                Some(found) => found,
+                None => search(&self.db.get(key)?.unwrap_or_default()),
+            };
             let mut places = matches
-                .map(|&[_, file, offset]| (u64::from_le_bytes(file), u64::from_le_bytes(offset)));
+                .into_iter()
+                .map(|[_, file, offset]| (u64::from_le_bytes(file), u64::from_le_bytes(offset)));
             if let Some(place) =
                 places.find(|&(file, offset)| offset < state.read().file_length(file))
             {
                 return Ok(Ok(place));
             }
-            if slots(&bucket).len() < BUCKET_SLOTS {
+            if filled < BUCKET_SLOTS {
                 break;
             }
         }
@@ -118,7 +138,7 @@ impl History {
         state: &RwLock<State>,
         read: impl Fn(FileSpan) -> Result<Bytes>,
     ) -> Result<()> {
-        let _one_at_a_time = self.catching_up.lock();
+        let mut stored = self.stored.lock();
         let mut mark = self.mark();
         let (segments, ended): (Vec<_>, _) = {
             let state = state.read();
@@ -134,23 +154,27 @@ impl History {
                 mark = Mark { file, offset: 0, count: first };
             }
             while file == mark.file && mark.offset < end {
-                let (mut frames, mut buckets) =
-                    (read(FileSpan { file, start: mark.offset, end })?, BTreeMap::new());
+                let (mut frames, mut records) =
+                    (read(FileSpan { file, start: mark.offset, end })?, Vec::new());
                 while !frames.is_empty() {
                     let payload = frame::split(&mut frames)?;
                     let size = (frame::HEADER + payload.len()) as u64;
-                    self.add(
-                        &mut buckets,
-                        &Record::decode(payload)?.result.unwrap_or_default().id,
-                        mark,
-                    )?;
+                    let id = Record::decode(payload)?.result.unwrap_or_default().id;
+                    records.push((short_hash(&id), id, mark));
                     (mark.offset, mark.count) = (mark.offset + size, mark.count + 1);
                 }
-                buckets
-                    .into_iter()
-                    .try_for_each(|(key, bucket)| self.db.insert(key, bucket).map(drop))?;
-                self.db.insert(MARK, mark.encode_to_vec())?;
+                let mut unstored = self.unstored.write();
+                for (hash, id, place) in &records {
+                    self.add(&mut unstored, id, hash.to_le_bytes(), place)?;
+                }
+                let is_due = unstored.len() >= MAX_UNSTORED_BUCKETS
+                    || mark.count >= *stored + MAX_UNSTORED_IDS;
+                drop(unstored);
                 *self.indexed.lock() = mark;
+                if is_due {
+                    self.store(mark)?;
+                    *stored = mark.count;
+                }
             }
         }
         // What is left over expired before it was indexed.
@@ -158,17 +182,28 @@ impl History {
         Ok(())
     }
 
-    fn add(&self, changed: &mut BTreeMap<Vec<u8>, Vec<u8>>, id: &str, place: Mark) -> Result<()> {
-        for key in keys(id) {
-            let bucket = match changed.get_mut(&key) {
-                Some(bucket) => bucket,
-                None => changed
-                    .entry(key.clone())
-                    .or_insert(self.db.get(key)?.unwrap_or_default().to_vec()),
+    /// The mark goes last, so that it is never ahead of the buckets after a crash.
+    fn store(&self, mark: Mark) -> Result<()> {
+        for (key, bucket) in &*self.unstored.read() {
+            self.db.insert(key, bucket.as_slice())?;
+        }
+        self.db.insert(MARK, mark.encode_to_vec())?;
+        self.unstored.write().clear();
+        Ok(())
+    }
+
+    fn add(&self, changed: &mut Buckets, id: &[u8], hash: [u8; 8], place: &Mark) -> Result<()> {
+        for key in keys(id, hash) {
+            let bucket = match changed.entry(key) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(unknown) => {
+                    let stored = self.db.get(unknown.key())?.unwrap_or_default();
+                    unknown.insert(stored.to_vec())
+                }
             };
             if slots(bucket).len() < BUCKET_SLOTS {
                 bucket.extend(
-                    [short_hash(id), place.file, place.offset].map(u64::to_le_bytes).as_flattened(),
+                    [hash, place.file.to_le_bytes(), place.offset.to_le_bytes()].as_flattened(),
                 );
                 break;
             }
@@ -221,7 +256,13 @@ mod tests {
         let history = History::open(dir.path()).unwrap();
         assert_eq!(history.find(&ids[0], &state).unwrap(), Err(0));
 
-        history.catch_up(&state, |_| Ok(file.clone().into())).unwrap();
+        // The first read is stored, and the second stays in memory.
+        let (file, middle) = (Bytes::from(file), usize::try_from(offsets[70_000]).unwrap());
+        let read = |span: FileSpan| {
+            Ok(if span.start == 0 { file.slice(..middle) } else { file.slice(middle..) })
+        };
+        history.catch_up(&state, read).unwrap();
+        assert_eq!(*history.stored.lock(), 70_000);
         history.purge(7).unwrap();
         for (id, offset) in ids.iter().zip(offsets) {
             assert_eq!(history.find(id, &state).unwrap(), Ok((7, offset)));

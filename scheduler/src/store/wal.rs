@@ -96,6 +96,7 @@ impl Wal {
                     entries: Vec::new(),
                     hard_state,
                     compacted: 0,
+                    messages: Vec::new(),
                 }])?;
                 Vec::new()
             }

@@ -159,7 +159,7 @@ fn list(Call { gateway, caller, .. }: &Call, paging: &Paging, filter: &Filter) -
     let state = gateway.scheduler.state();
     let own = state.records.singles.iter().filter(|(_, single)| single.tenant == caller.tenant);
     let found = own.filter(|(_, single)| filter.admits(single));
-    let placed = found.map(|(id, one)| ((one.admitted.unwrap_or_default().unix_ms, &**id), one));
+    let placed = found.map(|(id, one)| ((one.admitted.unwrap_or_default().unix_ms, &**id), &**one));
     paging.answer(placed, Listed::new)
 }
 

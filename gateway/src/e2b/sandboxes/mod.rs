@@ -91,7 +91,7 @@ impl Call {
     fn find(&self, id: &str) -> Result<Single, Error> {
         let state = self.gateway.scheduler.state();
         let is_own = |one: &&Single| one.tenant == self.caller.tenant && one.command.is_none();
-        state.records.singles.get(id).filter(is_own).cloned().ok_or_else(|| {
+        state.records.singles.get(id).map(Box::as_ref).filter(is_own).cloned().ok_or_else(|| {
             Error::new(StatusCode::NOT_FOUND, format!("the sandbox {id:.64?} was not found"))
         })
     }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use mayfly_proto::types::Spec;
+use mayfly_scheduler::format::Stop;
 use mayfly_scheduler::format::command::Op;
-use mayfly_scheduler::format::{Single, Stop};
 use mayfly_scheduler::state::State;
 use tokio::time::sleep;
 use tonic::Status;
@@ -53,7 +53,7 @@ impl Unclaimed {
         loop {
             sleep(QUEUE_PATIENCE).await;
             let singles = &self.gateway.scheduler.state().records.singles;
-            if self.ids.iter().any(|id| singles.get(id).is_some_and(Single::is_waiting)) {
+            if self.ids.iter().any(|id| singles.get(id).is_some_and(|one| one.is_waiting())) {
                 return too_many(match self.otherwise {
                     Otherwise::StayQueued => "it still waits; repeat the request with the same key",
                     _ => "no room came free in time",

@@ -35,7 +35,7 @@ async fn the_leader_stops_what_an_older_worker_runs_past_a_deadline() {
     let worker = node.join_worker("worker").await;
     let mut orders = node.session(&worker, "worker.test:1", Vec::new()).await.unwrap();
     let spec = Some(Spec::default().resolved().unwrap());
-    let single = Some(Single { tenant: DEFAULT_TENANT.into(), spec, ..Single::default() });
+    let single = Some(Single { tenant: DEFAULT_TENANT.into(), spec, ..Single::default() }.into());
     node.scheduler
         .submit("", Submit { id: "s".into(), single, ..Submit::default() })
         .await

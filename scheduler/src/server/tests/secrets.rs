@@ -47,7 +47,8 @@ impl Node {
         assert_eq!(next(&mut orders).await.hosts, None);
         let single =
             Single { tenant: DEFAULT_TENANT.into(), spec: Some(spec), ..Single::default() };
-        let submit = Submit { id: "box".into(), single: Some(single), ..Submit::default() };
+        let submit =
+            Submit { id: "box".into(), single: Some(Box::new(single)), ..Submit::default() };
         self.scheduler.submit("", submit).await.unwrap();
         let assigned = next(&mut orders).await;
         (worker, orders, assigned)

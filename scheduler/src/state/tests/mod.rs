@@ -189,7 +189,7 @@ impl Fleet {
         let checked_through = self.state.records.singles_ended;
         self.apply(Op::Submit(Submit {
             id: id.into(),
-            single: Some(single),
+            single: Some(single.into()),
             checked_through,
             ..Submit::default()
         }))
@@ -208,7 +208,7 @@ impl Fleet {
             Some(Offer { number, info, room: self.state.room_on(number)?, pools })
         });
         let Plan { placements, turned_away, .. } =
-            plan(&self.state, fresh, offers.collect(), &mut self.turns, 0, |_, _| true);
+            plan(&self.state, fresh, offers, &mut self.turns, 0, |_, _| true);
         let admitted = fresh.iter().filter(|submit| !turned_away.contains(&submit.id));
         let commands = admitted
             .map(|&submit| Command { op: Some(Op::Submit(submit.clone())), ..Command::default() })

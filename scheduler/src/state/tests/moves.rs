@@ -197,7 +197,7 @@ fn resumes_and_copies_never_wake_a_revoked_kernel() {
     let copy = |fleet: &mut Fleet, id: &str| {
         let source =
             Some(Source { id: "s".into(), saved: saved_on("m", "k1"), worker: "w1".into() });
-        let single = Some(Single { machine: "m".into(), ..brief() });
+        let single = Some(Single { machine: "m".into(), ..brief() }.into());
         fleet
             .apply(Op::Submit(Submit { id: id.into(), single, source, ..Submit::default() }))
             .unwrap();

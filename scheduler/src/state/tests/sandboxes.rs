@@ -184,7 +184,7 @@ fn copies_and_snapshots_each_hold_what_they_came_from() {
     let room =
         |fleet: &Fleet, count| fleet.state.check_room_for(&copy, copy.host(), count, 0).is_ok();
     assert_eq!([room(&fleet, 8), room(&fleet, 9)], [true, false]);
-    let (id, single, siblings) = ("c1".into(), Some(copy.clone()), vec!["c2".into()]);
+    let (id, single, siblings) = ("c1".into(), Some(copy.clone().into()), vec!["c2".into()]);
     let fork = Submit { id, single, source: source.clone(), siblings, checked_through: 0 };
     let take = TakeSnapshot { tenant: "a".into(), id: "v".into(), spec, source, keepsakes: None };
     for _ in 0..2 {
@@ -214,7 +214,7 @@ fn copies_of_a_kept_vm_all_start_at_once_on_its_worker_or_are_not_admitted() {
         let placed = fleet.place_with(&[&Submit {
             id: ids[0].into(),
             siblings: texts(&ids[1..]),
-            single: Some(Single { machine: "m".into(), ..brief() }),
+            single: Some(Single { machine: "m".into(), ..brief() }.into()),
             source: Some(Source { id: "s".into(), saved, worker: "w1".into() }),
             checked_through: 0,
         }]);

@@ -123,7 +123,7 @@ fn a_blob_lasts_as_long_as_the_result_that_names_it_and_is_its_tenants_alone() {
     };
     let refusal = fleet.apply(Op::Submit(Submit {
         id: "y".into(),
-        single: Some(foreign),
+        single: Some(foreign.into()),
         ..Submit::default()
     }));
     assert_eq!(refusal.unwrap_err().code(), Code::NotFound);
@@ -209,7 +209,7 @@ fn an_id_that_has_just_ended_is_not_admitted_again_wherever_the_ring_stands() {
             let mut again = |back: u64, checked_through| {
                 let submit = Submit {
                     id: format!("s{}", count - back),
-                    single: Some(task("a", 1)),
+                    single: Some(task("a", 1).into()),
                     checked_through,
                     ..Submit::default()
                 };

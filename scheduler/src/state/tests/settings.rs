@@ -197,7 +197,8 @@ fn a_tenant_is_at_its_quota_only_for_what_could_fit_later() {
 
 #[test]
 fn what_an_older_leader_would_drop_waits_for_this_format() {
-    let submit = |single| Op::Submit(Submit { single: Some(single), ..Submit::default() });
+    let submit =
+        |single| Op::Submit(Submit { single: Some(Box::new(single)), ..Submit::default() });
     assert_eq!([submit(brief()).format(), secret("a", false).format()], [1, 2]);
     let grant = Some(Grant { default_allow: texts(&["a.test"]), ..Grant::default() });
     let change = Some(Kind::SetGrant(SetGrant { tenant: "a".into(), grant }));

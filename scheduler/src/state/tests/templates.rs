@@ -63,7 +63,7 @@ fn admitted_work_keeps_its_template_and_a_stale_pin_is_refused() {
     fleet.submit("old", old.clone());
     fleet.put("t", &["y"], false).unwrap();
     let mut submit = |id: &str, tenant: &str| {
-        let single = Some(Single { tenant: tenant.into(), ..old.clone() });
+        let single = Some(Single { tenant: tenant.into(), ..old.clone() }.into());
         let submit = Submit { id: id.into(), single, ..Submit::default() };
         fleet.apply(Op::Submit(submit)).map_or_else(|status| status.code(), |_| Code::Ok)
     };

@@ -258,7 +258,11 @@ fn a_region_that_the_residency_leaves_out_admits_nothing() {
     all[2].submit("other", task("b", 1));
     let batch = Batch { tenant: "a".into(), shapes: vec![spec(1)], tasks: 1, ..Batch::default() };
     for op in [
-        Op::Submit(Submit { id: "t".into(), single: Some(task("a", 1)), ..Submit::default() }),
+        Op::Submit(Submit {
+            id: "t".into(),
+            single: Some(task("a", 1).into()),
+            ..Submit::default()
+        }),
         Op::CreateBatch(batch),
         Op::Resume(ResumeRequest { id: "paused".into(), ..ResumeRequest::default() }),
     ] {
