@@ -113,7 +113,7 @@ impl AuditQuery {
         let is = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
         let batched = crate::id::batch_of_task(&self.id);
         let (id, index) =
-            batched.as_ref().map_or((&*self.id, None), |(id, index)| (id, Some(Some(*index))));
+            batched.as_ref().map_or((&*self.id, None), |(id, index)| (id, Some(*index)));
         let matches = record.unix_ms >= self.since_unix_ms
             && (self.until_unix_ms == 0 || record.unix_ms <= self.until_unix_ms)
             && is(&self.tenant, &record.tenant)
@@ -126,8 +126,8 @@ impl AuditQuery {
             && (self.kinds.is_empty() || self.kinds.iter().any(|kind| kind == record.kind_name()))
             && (!self.denied || record.sighting.as_ref().is_some_and(|sighting| sighting.denied))
             && record.severity() >= self.severity();
-        if let Some(index) = index.filter(|_| matches) {
-            record.tasks.retain(|task| index.is_some() && task.index == index);
+        if matches && index.is_some() {
+            record.tasks.retain(|task| task.index == index);
         }
         (matches && (index.is_none() || !record.tasks.is_empty())).then_some(record)
     }

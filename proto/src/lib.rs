@@ -18,6 +18,8 @@ pub mod net;
 mod outcome;
 pub mod process;
 #[cfg(feature = "host")]
+mod request;
+#[cfg(feature = "host")]
 mod resources;
 #[cfg(feature = "host")]
 pub mod socket;

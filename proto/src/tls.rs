@@ -18,6 +18,7 @@ use crate::id::NodeName;
 use crate::types::Role;
 use crate::{saturate, unix_ms};
 
+const AUTHORITY_NAME: &str = "Mayfly fleet";
 /// An uncompressed P-256 point.
 const PUBLIC_KEY_BYTES: usize = 65;
 /// How far behind a node's clock may be.
@@ -57,9 +58,10 @@ pub(crate) fn new_key() -> Result<KeyPair> {
 
 pub struct Authority(Issuer<'static, KeyPair>);
 
-fn authority_params() -> CertificateParams {
+/// Of a CA that can sign no other.
+pub fn authority_params(name: &str) -> CertificateParams {
     let mut params = CertificateParams::default();
-    params.distinguished_name.push(DnType::CommonName, "Mayfly fleet");
+    params.distinguished_name.push(DnType::CommonName, name);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     params
@@ -70,13 +72,13 @@ impl Authority {
     pub fn generate() -> Result<(Bytes, Bytes)> {
         let key = new_key()?;
         Ok((
-            authority_params().self_signed(&key)?.der().to_vec().into(),
+            authority_params(AUTHORITY_NAME).self_signed(&key)?.der().to_vec().into(),
             key.serialize_der().into(),
         ))
     }
 
     pub fn new(key: &[u8]) -> Result<Self> {
-        Ok(Self(Issuer::new(authority_params(), KeyPair::try_from(key)?)))
+        Ok(Self(Issuer::new(authority_params(AUTHORITY_NAME), KeyPair::try_from(key)?)))
     }
 
     /// The certificate is due for renewal after a third of its life.

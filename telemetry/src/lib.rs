@@ -2,6 +2,7 @@
 //!
 //! All of it belongs to the process, as its log does, and does nothing until [`start`].
 
+mod certificate;
 mod collector;
 mod endpoint;
 pub mod health;
