@@ -87,3 +87,45 @@ impl AsyncWrite for Tunnel {
         Poll::Ready(Ok(()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{FutureExt, stream};
+    use prost::Message;
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    /// What a reader gets, `size` bytes at a time, and whether that has a clean end.
+    async fn read(frames: Vec<TunnelFrame>, size: usize) -> (Vec<u8>, bool) {
+        let (mut bytes, mut part) = (Vec::new(), vec![0; size]);
+        let inward = stream::iter(frames).map(Ok).boxed();
+        let Ok(mut tunnel) = Tunnel::open(mpsc::channel(1).0, inward).await else {
+            return (bytes, false);
+        };
+        loop {
+            match tunnel.read(&mut part).await {
+                Ok(count @ 1..) => bytes.extend(&part[..count]),
+                ended => return (bytes, ended.is_ok()),
+            }
+        }
+    }
+
+    #[test]
+    fn mangled_frames_read_alike_at_any_size_and_end_cleanly_only_if_they_say_so() {
+        let sample = [("", false), ("hello", false), ("", false), ("bye", true), ("late", false)]
+            .map(|(data, end)| TunnelFrame { data: data.into(), end, ..TunnelFrame::default() })
+            .map(|frame| frame.encode_length_delimited_to_vec());
+        mayfly_fuzz::fuzz(5000, &[sample.concat()], |mut bytes| {
+            let next = || TunnelFrame::decode_length_delimited(&mut bytes).ok();
+            let frames = Vec::from_iter(std::iter::from_fn(next));
+            let last = frames.iter().position(|frame| frame.end);
+            let meant = &frames[..last.map_or(frames.len(), |last| last + 1)];
+            let sent = Vec::from_iter(meant.iter().flat_map(|frame| frame.data.clone()));
+            for size in [1, 4, 100] {
+                let read = read(frames.clone(), size).now_or_never();
+                assert_eq!(read, Some((sent.clone(), last.is_some())));
+            }
+        });
+    }
+}
