@@ -99,8 +99,13 @@ impl Secret {
 /// Whether no server could take the path for one further up.
 fn is_plain(path: &str) -> bool {
     let path = path.to_ascii_lowercase();
+    // A server that decodes twice reads `%%32e` as a dot.
+    let is_escape = |rest: &str| {
+        rest.get(..2).is_some_and(|pair| pair.bytes().all(|it| it.is_ascii_hexdigit()))
+    };
     path.is_ascii()
-        && !["..", "\\", "#", "%2e", "%25", "%5c", "%00", "%c0", "%u"]
+        && path.split('%').skip(1).all(is_escape)
+        && !["..", "\\", "#", "%2e", "%25", "%5c", "%00", "%c0"]
             .iter()
             .any(|trick| path.contains(trick))
 }

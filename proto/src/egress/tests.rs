@@ -90,6 +90,8 @@ fn a_secret_goes_only_with_its_methods_and_below_its_paths() {
         "/v1/../admin",
         "/v1/%2E%2e/admin",
         "/v1/%252e%252e/a",
+        "/v1/%%32e%2%65/a",
+        "/v1/%u002e%u002e/a",
         "/v1/..;/a",
         "//v1",
     ] {
@@ -99,6 +101,19 @@ fn a_secret_goes_only_with_its_methods_and_below_its_paths() {
     assert!(!Secret::default().applies_to("TRACE", "/"));
     assert!(!secret.clone().resolved(b"two\nlines").unwrap_err().0.contains("two"));
     assert!(Secret { hosts: texts("*"), ..secret }.resolved(b"value").is_err());
+}
+
+#[test]
+fn a_mangled_path_gets_a_secret_only_if_no_decoding_leads_it_upwards() {
+    let secret = Secret { paths: texts("/v1/"), ..Secret::default() };
+    let decode = |path: &[u8]| Vec::from_iter(percent_encoding::percent_decode(path));
+    let samples = ["/v1/a.b/%41%2F", "/v1/%2e%2E/%5c", "/v1/.%252e/", "/v1/.%%32%65/"];
+    mayfly_fuzz::fuzz(20_000, &samples, |path| {
+        if str::from_utf8(path).is_ok_and(|path| secret.applies_to("GET", path)) {
+            let read = format!("{}/", String::from_utf8_lossy(&decode(&decode(path))));
+            assert!(read.starts_with("/v1/") && !read.contains("..") && !read.contains('\\'));
+        }
+    });
 }
 
 fn less(own: &str, denied: &str, ceiling: &str) -> Result<String, Invalid> {
