@@ -129,7 +129,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
 impl Add {
     fn read(self) -> Result<LocalPackage> {
         match (self.package, self.image.zip(self.modules), self.firecracker) {
-            (Some(deb), ..) => LocalPackage::debian_kernel(&deb, files::scratch),
+            (Some(deb), ..) => LocalPackage::debian_kernel(&deb),
             (_, Some((image, modules)), _) => {
                 LocalPackage::loose_kernel(&image, &modules, files::scratch)
             }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -17,11 +18,13 @@ use crate::section::Section;
 const BUILT_IN_MODULES: &str = "modules.builtin";
 /// In the x86 boot protocol, a bzImage's version is within this.
 const SETUP_BYTES: u64 = 0x10200;
+const AR_HEADER_BYTES: u64 = 60;
+const AR_SIZE_FIELD: Range<usize> = 48..58;
 
 impl LocalPackage {
-    pub fn debian_kernel(path: &Path, scratch: Scratch) -> Result<Self> {
+    pub fn debian_kernel(path: &Path) -> Result<Self> {
         let bytes = open(path)?;
-        let read = || Self::new(version_in_deb(&bytes, scratch)?, Format::Deb, bytes.clone());
+        let read = || Self::new(version_in_deb(&bytes)?, Format::Deb, bytes.clone());
         read().with_context(|| format!("can't use {}", path.display()))
     }
 
@@ -40,28 +43,14 @@ impl LocalPackage {
     }
 }
 
-fn version_in_deb(deb: &Section, scratch: Scratch) -> Result<String> {
+fn version_in_deb(deb: &Section) -> Result<String> {
     let mut start = Vec::new();
     deb.clone().take(21).read_to_end(&mut start)?;
     ensure!(
         start == b"!<arch>\ndebian-binary",
         "it is not a Debian package; give another kernel with --image and --modules"
     );
-    let member = |name: &str| {
-        let mut members = ar::Archive::new(deb.clone());
-        while let Some(mut member) = members.next_entry().transpose()? {
-            if member.header().identifier().starts_with(name.as_bytes()) {
-                let mut file = scratch()?;
-                ensure!(
-                    io::copy(&mut member, &mut file)? == member.header().size(),
-                    "it is cut short"
-                );
-                return Section::whole(file);
-            }
-        }
-        bail!("it is cut short")
-    };
-    let paths = files_in(&member("data.tar")?).context("it is damaged")?;
+    let paths = files_in(&data_of(deb)?).context("it is damaged")?;
     let versions =
         Vec::from_iter(paths.iter().filter_map(|path| path.strip_prefix("boot/vmlinuz-")));
     let [version] = versions[..] else {
@@ -76,6 +65,21 @@ fn version_in_deb(deb: &Section, scratch: Scratch) -> Result<String> {
         "its modules are in another package; unpack both, and give them with --image and --modules"
     );
     Ok(version.into())
+}
+
+/// The `ar` crate panics on a member whose name points into a table of names that is not there.
+fn data_of(deb: &Section) -> Result<Section> {
+    let mut offset = b"!<arch>\n".len() as u64;
+    loop {
+        let mut header = Vec::new();
+        deb.part(offset, AR_HEADER_BYTES)?.read_to_end(&mut header)?;
+        let size = String::from_utf8_lossy(&header[AR_SIZE_FIELD]).trim().parse();
+        let member = deb.part(offset + AR_HEADER_BYTES, size.ok().context("it is damaged")?)?;
+        if header.starts_with(b"data.tar") {
+            return Ok(member);
+        }
+        offset += AR_HEADER_BYTES + member.len().next_multiple_of(2);
+    }
 }
 
 /// `None` for an uncompressed kernel, whose header has no place for it.

@@ -60,7 +60,7 @@ fn assert_refused(package: Result<LocalPackage>, words: &str) {
 #[test]
 fn a_debian_package_keeps_its_digest_and_says_what_it_lacks() {
     let home = TempDir::new().unwrap();
-    let read = |bytes: &[u8]| LocalPackage::debian_kernel(&put(&home, "any name", bytes), scratch);
+    let read = |bytes: &[u8]| LocalPackage::debian_kernel(&put(&home, "any name", bytes));
     let image = format!("./boot/vmlinuz-{VERSION}");
     for parent in ["lib", "usr/lib"] {
         let whole = deb(&[&image, &format!("./{parent}/modules/{VERSION}/modules.builtin")]);
@@ -68,6 +68,10 @@ fn a_debian_package_keeps_its_digest_and_says_what_it_lacks() {
         assert_eq!(package.version, VERSION);
         assert_eq!(package.sha256, hex::encode(digest::digest(&SHA256, &whole)));
         assert_refused(read(&whole[..whole.len() - 9]), "cut short");
+        let mut renamed = whole.clone();
+        let name = whole.windows(14).position(|name| name == b"control.tar.gz").unwrap();
+        renamed[name..name + 14].copy_from_slice(b"/5            ");
+        assert_eq!(read(&renamed).unwrap().version, VERSION);
         let mut flipped = whole.clone();
         flipped[whole.len() - 7] ^= 1;
         assert_refused(read(&flipped), "damaged");
@@ -81,7 +85,7 @@ fn a_debian_package_keeps_its_digest_and_says_what_it_lacks() {
     for other in [&b""[..], b"<html>404</html>", &bz_image(VERSION)] {
         assert_refused(read(other), "not a Debian package");
     }
-    assert_refused(LocalPackage::debian_kernel(home.path(), scratch), "not a plain file");
+    assert_refused(LocalPackage::debian_kernel(home.path()), "not a plain file");
 }
 
 #[test]
