@@ -21,12 +21,14 @@ pub enum Action {
 }
 
 pub async fn run(action: Action) -> Result<ExitCode> {
-    let config = connect::config()?;
-    // It also refuses a URL over which the key would travel in clear.
-    let client = Client::new(&config)?;
     match action {
-        Action::Env => terminal::print_line(exports(&config)?.trim_end())?,
-        Action::Interpreter(args) => args.run(&client).await?,
+        Action::Env => {
+            let config = connect::config()?;
+            // It refuses a URL over which the key would travel in clear.
+            Client::new(&config)?;
+            terminal::print_line(exports(&config)?.trim_end())?;
+        }
+        Action::Interpreter(args) => args.run().await?,
     }
     Ok(ExitCode::SUCCESS)
 }

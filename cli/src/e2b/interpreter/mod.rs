@@ -9,14 +9,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mayfly_builder::Options;
 use mayfly_builder::recipe::{Action, Base, Files, Origin, Recipe, Stage, Step};
-use mayfly_client::{Client, millis};
+use mayfly_client::millis;
 use mayfly_gateway::{INTERPRETER_PORT, Shape};
 use mayfly_proto::types::{Egress, Profile, Spec, Template};
 
 use self::inputs::{Sources, Wheels};
 use crate::run::signals::Signals;
 use crate::template::{Interrupted, watch};
-use crate::{files, terminal};
+use crate::{connect, files, terminal};
 
 const NAME: &str = "code-interpreter-v1";
 const FOLDER: &str = "/opt/mayfly";
@@ -58,10 +58,11 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, client: &Client) -> Result<()> {
+    pub async fn run(self) -> Result<()> {
         if self.requirements {
             return terminal::print_line(REQUIREMENTS.0[0].1.trim_end());
         }
+        let client = &connect::client()?;
         let recipe = self.recipe()?;
         let pypi = Egress { allow: vec!["@pypi".into()], ..Egress::default() };
         let spec = Spec {
