@@ -9,6 +9,7 @@ use hyper_util::rt::TokioIo;
 use mayfly_proto::net;
 use mayfly_proto::public::Wish;
 use mayfly_proto::public::mayfly_client::MayflyClient;
+use rustls::RootCertStore;
 use tokio::io::DuplexStream;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
@@ -63,22 +64,26 @@ impl Config {
 
     pub(crate) fn replicas(&self) -> Result<Vec<Replica>, Error> {
         let bearer = Bearer::new(&self.key)?;
+        let mut tls = None;
         let replica = |url: &str| {
-            let endpoint = self.endpoint(url)?;
+            let endpoint = self.endpoint(url, &mut tls)?;
             Ok(bearer.replica(url, endpoint.connect_lazy(), endpoint))
         };
         self.urls.split(',').map(str::trim).map(replica).collect()
     }
 
-    fn endpoint(&self, url: &str) -> Result<Endpoint, Error> {
+    /// The first HTTPS URL fills `tls` in for the rest, since reading the authorities is slow.
+    fn endpoint(&self, url: &str, tls: &mut Option<ClientTlsConfig>) -> Result<Endpoint, Error> {
         let unusable = |why: &str| Error::Config(format!("can't use the URL {url:?}: {why}"));
         let malformed = || unusable("write it as https://HOST:PORT");
         let endpoint = net::endpoint(url.into()).map_err(|_| malformed())?;
         let host = endpoint.uri().host().ok_or_else(malformed)?.trim_matches(['[', ']']).to_owned();
         match endpoint.uri().scheme_str() {
-            Some("https") => endpoint
-                .tls_config(self.tls()?.domain_name(host))
-                .map_err(|error| unusable(&root_cause(&error))),
+            Some("https") => {
+                let shared = tls.take().map_or_else(|| self.tls(), Ok)?;
+                let own = tls.insert(shared).clone().domain_name(host);
+                endpoint.tls_config(own).map_err(|error| unusable(&root_cause(&error)))
+            }
             Some("http") if is_loopback(&host) => Ok(endpoint),
             Some("http") => Err(unusable("the key would cross the network in clear; use https://")),
             _ => Err(malformed()),
@@ -86,14 +91,22 @@ impl Config {
     }
 
     fn tls(&self) -> Result<ClientTlsConfig, Error> {
-        let Some(path) = &self.authority else {
-            return Ok(ClientTlsConfig::new().with_native_roots());
-        };
+        let Some(path) = &self.authority else { return system_tls() };
         let pem = fs::read(path).map_err(|error| {
             Error::Config(format!("can't read MAYFLY_CA, {}: {error}", path.display()))
         })?;
         Ok(ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)))
     }
+}
+
+fn system_tls() -> Result<ClientTlsConfig, Error> {
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    if store.is_empty() {
+        let advice = "this host has no certificate authorities; name a file of them in MAYFLY_CA";
+        return Err(Error::Config(advice.into()));
+    }
+    Ok(ClientTlsConfig::new().trust_anchors(store.roots))
 }
 
 fn variable(name: &str) -> Option<OsString> {
@@ -155,7 +168,7 @@ mod tests {
     use super::*;
 
     fn refusal(url: &str) -> Option<String> {
-        Config::new(url, "key").endpoint(url).err().map(|error| error.to_string())
+        Config::new(url, "key").endpoint(url, &mut None).err().map(|error| error.to_string())
     }
 
     #[test]
