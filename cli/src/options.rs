@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
-use mayfly_client::{Client, Config, millis};
+use mayfly_client::{Client, millis};
 use mayfly_proto::types::{self, Command, Spec};
 
 use crate::egress::EgressOptions;
@@ -174,10 +174,10 @@ pub struct Queueing {
 }
 
 impl Queueing {
-    pub fn client(&self, config: Config) -> Result<Client> {
+    pub fn apply_to(&self, client: &Client) -> Result<Client> {
         let mut wish = connect::wish()?;
         wish.spill |= self.spill;
-        Ok(Client::new(&Config { wish, ..config })?.with_priority(self.priority))
+        Ok(client.with_wish(wish)?.with_priority(self.priority))
     }
 }
 

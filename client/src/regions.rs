@@ -62,11 +62,15 @@ pub struct Work<'a> {
 }
 
 impl Client {
-    /// Every call of the new client is served in this region, but for one that names another's id.
-    pub fn in_region(&self, name: &str) -> Result<Self, Error> {
-        let wish = Wish { regions: vec![name.into()], spill: false };
+    /// The same connections, with this in place of [`crate::Config::wish`].
+    pub fn with_wish(&self, wish: Wish) -> Result<Self, Error> {
         wish.check().map_err(|flaw| Error::Config(flaw.to_string()))?;
         Ok(Self { route: Route::of(&wish), wish: wish.into(), ..self.clone() })
+    }
+
+    /// Every call of the new client is served in this region, but for one that names another's id.
+    pub fn in_region(&self, name: &str) -> Result<Self, Error> {
+        self.with_wish(Wish { regions: vec![name.into()], spill: false })
     }
 
     /// The same for the region of this task or batch, which is where its blobs are.

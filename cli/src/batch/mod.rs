@@ -77,9 +77,9 @@ pub struct Submission {
 pub async fn run(action: Action) -> Result<ExitCode> {
     let client = connect::client()?;
     match action {
-        Action::Run(submission) => return attend(submission).await,
+        Action::Run(submission) => return attend(&client, submission).await,
         Action::Submit(submission) => {
-            let Opened { client, batch, spool, .. } = submission.open(false).await?;
+            let Opened { client, batch, spool, .. } = submission.open(&client, false).await?;
             let id = batch.id.clone();
             spool.upload(&client, batch).await.with_context(|| unfinished(&id))?;
             terminal::print_line(terminal::escape(&id))?;
@@ -109,8 +109,8 @@ pub async fn run(action: Action) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn attend(submission: Submission) -> Result<ExitCode> {
-    let Opened { client, batch, spool, trail } = submission.open(true).await?;
+async fn attend(client: &Client, submission: Submission) -> Result<ExitCode> {
+    let Opened { client, batch, spool, trail } = submission.open(client, true).await?;
     let (client, id) = (&client, batch.id.clone());
     let mut signals = Signals::catch().context("can't catch signals")?;
     if batch.received == 0 {
@@ -157,7 +157,7 @@ struct Opened {
 }
 
 impl Submission {
-    async fn open(self, attended: bool) -> Result<Opened> {
+    async fn open(self, client: &Client, attended: bool) -> Result<Opened> {
         let Admission { idempotency_key, queueing, spec } = self.admission;
         let defaults = Defaults::new(spec, self.command)?;
         let spool = Spool::check(&self.file, &defaults)?;
@@ -171,7 +171,7 @@ impl Submission {
         if request.shapes.iter().all(|shape| shape.egress.is_none()) {
             check_has_effect(&defaults.egress, "--allow, or the key `allow`")?;
         }
-        let (client, trail) = (queueing.client(connect::config()?)?, Trail::of(&request)?);
+        let (client, trail) = (queueing.apply_to(client)?, Trail::of(&request)?);
         let last_region = trail.region();
         let work = Work::of_batch(&request, &last_region);
         let client = defaults.images.into_inner().provide_for(client, &work, attended).await?;

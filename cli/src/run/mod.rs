@@ -49,10 +49,11 @@ pub struct Args {
 pub async fn run(Args { queueing, spec, command }: Args) -> Result<ExitCode> {
     let (spec, images) = spec.spec()?;
     let mut job = Job::prepare(command)?;
-    let execute = async |job: Job, config| {
+    let execute = async |job: Job, config: Config| {
         let (shapes, has_lasting_key) = (slice::from_ref(&spec), job.key.is_some());
         let work = Work { shapes, has_lasting_key, ..Work::default() };
-        let client = images.provide_for(queueing.client(config)?, &work, true).await?;
+        let client = queueing.apply_to(&Client::new(&config)?)?;
+        let client = images.provide_for(client, &work, true).await?;
         job.execute(&client, Place::FreshVm(spec)).await
     };
     if let Some(config) = Config::from_env()? {

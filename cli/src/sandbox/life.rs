@@ -19,7 +19,7 @@ use super::rows::SandboxRow;
 use crate::egress::EgressOptions;
 use crate::listing::Listing;
 use crate::options::{Admission, variable};
-use crate::{connect, terminal, units};
+use crate::{terminal, units};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum OnTimeout {
@@ -61,12 +61,12 @@ pub struct Create {
 }
 
 impl Create {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self, client: &Client) -> Result<()> {
         let Admission { idempotency_key, queueing, spec } = self.admission;
         let (spec, images) = spec.spec()?;
         let (shapes, has_lasting_key) = (slice::from_ref(&spec), idempotency_key.is_some());
         let work = Work { shapes, has_lasting_key, ..Work::default() };
-        let client = images.provide_for(queueing.client(connect::config()?)?, &work, false).await?;
+        let client = images.provide_for(queueing.apply_to(client)?, &work, false).await?;
         let request = CreateSandboxRequest {
             idempotency_key: idempotency_key.unwrap_or_default(),
             spec: Some(spec),

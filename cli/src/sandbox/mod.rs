@@ -117,7 +117,7 @@ pub enum Action {
 pub async fn run(action: Action) -> Result<ExitCode> {
     let client = &connect::client()?;
     match action {
-        Action::Create(args) => args.run().await?,
+        Action::Create(args) => args.run(client).await?,
         Action::List(args) => args.run(client).await?,
         Action::Update(args) => args.run(client).await?,
         Action::Exec(args) => return args.run(client).await,
