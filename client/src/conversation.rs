@@ -15,7 +15,7 @@ use mayfly_proto::public::run_frame::Frame;
 use mayfly_proto::public::{Open, RunFrame};
 use mayfly_proto::types::event::Event as Heard;
 use mayfly_proto::types::{self, Chunk, CommandRef, Empty, Offsets, RunResult};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
@@ -86,7 +86,6 @@ impl Conversation {
         }
     }
 
-    /// As [`Client::admit`], whose call can't hold on to `self`.
     async fn in_one_region(
         &mut self,
         client: &Client,
@@ -95,10 +94,10 @@ impl Conversation {
         let Target::Task(task) = &self.target else { return self.until_result(client).await };
         let (spec, key) = (task.spec.clone(), task.idempotency_key.clone());
         let work = Work { shapes: spec.as_slice(), has_lasting_key, ..Work::default() };
-        match self.until_result(&client.for_new(&work).await?).await {
-            Err(Error::Unplaced) => self.until_result(&client.choose(&work, &key).await?).await,
-            ending => ending,
-        }
+        // The future of a closure can't keep a mutable borrow of what the closure holds.
+        let this = &Mutex::new(self);
+        let talk = |client: Client| async move { this.lock().await.until_result(&client).await };
+        client.admit(&work, &key, talk).await
     }
 
     async fn until_result(&mut self, client: &Client) -> Result<(RunResult, Connection), Error> {

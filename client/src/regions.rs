@@ -101,7 +101,7 @@ impl Client {
     }
 
     /// The client with which to ask for new work. Its call may fail with [`Error::Unplaced`].
-    pub(crate) async fn for_new(&self, work: &Work<'_>) -> Result<Self, Error> {
+    async fn for_new(&self, work: &Work<'_>) -> Result<Self, Error> {
         match self.route {
             Route::Usual if !self.replicas.has_regions.load(Relaxed) => {
                 Ok(Self { route: Route::Unplaced, ..self.clone() })
@@ -125,7 +125,7 @@ impl Client {
         }
     }
 
-    pub(crate) async fn choose(&self, work: &Work<'_>, sent_key: &str) -> Result<Self, Error> {
+    async fn choose(&self, work: &Work<'_>, sent_key: &str) -> Result<Self, Error> {
         let request = &ChoiceRequest {
             wish: Some(Wish::clone(&self.wish)),
             shapes: work.shapes.into(),
