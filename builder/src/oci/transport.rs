@@ -1,17 +1,21 @@
 //! Sends a pull's requests, and follows their redirects one checked hop at a time.
 
+use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{ACCEPT, LOCATION};
 use reqwest::{Client, ClientBuilder, Method, Request, RequestBuilder, Response, Url, redirect};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_REDIRECTS: usize = 10;
+/// A name may have other addresses at each lookup.
+const MAX_PINNED: usize = 8;
 
 /// Decides where a pull that is made for someone else may connect.
 pub trait Guard: Send + Sync {
@@ -28,6 +32,8 @@ pub struct Transport {
     /// With a guard, it only drafts requests.
     http: Client,
     guard: Option<Arc<dyn Guard>>,
+    /// Each can dial only these addresses, so its open connections lead nowhere else.
+    pinned: Mutex<HashMap<BTreeSet<Ipv4Addr>, Client>>,
     from_loopback: bool,
 }
 
@@ -35,7 +41,7 @@ impl Transport {
     pub fn new(registry: &Url, guard: Option<Arc<dyn Guard>>) -> Result<Self> {
         let from_loopback = is_loopback(registry);
         let http = client(|http| if from_loopback { http.no_proxy() } else { http })?;
-        Ok(Self { http, guard, from_loopback })
+        Ok(Self { http, guard, pinned: Mutex::default(), from_loopback })
     }
 
     pub async fn send(
@@ -64,9 +70,21 @@ impl Transport {
         let Some(guard) = &self.guard else { return Ok(self.http.clone()) };
         let to = url.host_str().zip(url.port_or_known_default());
         let (host, port) = to.context("the registry leads to no host")?;
-        let admitted = Admitted(guard.admit(host, port).await?);
-        // A second lookup, or a proxy's, could give other addresses than those that were judged.
-        client(|http| http.no_proxy().dns_resolver(admitted))
+        self.pinned_to(guard.admit(host, port).await?)
+    }
+
+    /// A second lookup, or a proxy's, could give other addresses than those that were judged.
+    fn pinned_to(&self, addresses: Vec<Ipv4Addr>) -> Result<Client> {
+        let (mut pinned, key) = (self.pinned.lock(), BTreeSet::from_iter(addresses.clone()));
+        if let Some(known) = pinned.get(&key) {
+            return Ok(known.clone());
+        }
+        let new = client(|http| http.no_proxy().dns_resolver(Admitted(addresses)))?;
+        if pinned.len() == MAX_PINNED {
+            pinned.clear();
+        }
+        pinned.insert(key, new.clone());
+        Ok(new)
     }
 }
 
