@@ -18,6 +18,7 @@ use crate::listing::{Listing, Row, brief};
 use crate::{connect, files, terminal, units};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Store a kernel or a release of Firecracker for rollouts, and print its version
     Add(Add),

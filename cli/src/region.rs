@@ -13,6 +13,7 @@ use crate::units::show_mebibytes;
 use crate::{connect, terminal, units};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// List the regions, as the gateway that answers sees them
     List(Listing),

@@ -12,6 +12,7 @@ use crate::sandbox::SpecRow;
 use crate::{connect, units};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// List the snapshots that `mayfly sandbox snapshot` has made
     List(Listing),

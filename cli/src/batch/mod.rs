@@ -34,6 +34,7 @@ use crate::run::signals::{INTERRUPTED, Signals};
 use crate::{connect, terminal};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Run a file's tasks and print their results; run it again to continue
     Run(Submission),

@@ -13,6 +13,7 @@ use tonic::transport::Uri;
 use crate::{connect, terminal};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Print `export` lines that point the SDKs at MAYFLY_URL, with MAYFLY_API_KEY
     Env,

@@ -24,6 +24,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const LEAVING_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// List the nodes, with each worker's load and warm VMs
     List(Listing),

@@ -22,6 +22,7 @@ use crate::{connect, terminal, units};
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Change one part on every worker: a canary first, then waves, and one region at a time
     Start {

@@ -23,6 +23,7 @@ use crate::{connect, terminal, units};
 pub use rows::SpecRow;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Start a sandbox and print its id
     Create(Box<life::Create>),

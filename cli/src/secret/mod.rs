@@ -14,6 +14,7 @@ use crate::listing::{Listing, Row};
 use crate::{connect, tenant, terminal, units};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Store a secret, or replace one; its value comes from stdin
     Set(Setting),

@@ -17,6 +17,7 @@ use crate::listing::{Listing, Row};
 use crate::{connect, terminal, units};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Build a template from an image or a Dockerfile, and print its name
     Build(Box<build::Args>),

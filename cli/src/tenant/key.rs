@@ -16,6 +16,7 @@ use crate::options::one_of;
 use crate::{terminal, units};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Make a key, and print it this once
     Create {

@@ -29,6 +29,7 @@ const PRIVILEGES: [Privilege; 3] = [Privilege::Root, Privilege::Emulated, Privil
 const REACTIONS: [Reaction; 3] = [Reaction::Record, Reaction::Kill, Reaction::Quarantine];
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Make a tenant, and print its first key, which has the `run` scope
     Create {
