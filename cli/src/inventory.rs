@@ -70,7 +70,7 @@ fn entries(tenant: &Tenant) -> Vec<Entry> {
             label: key.label.clone(),
             scope: key.scope().name(),
             owner: key.owner.clone(),
-            expires: (key.expires_unix_ms > 0).then(|| units::show_time(key.expires_unix_ms)),
+            expires: units::show_time_if_set(key.expires_unix_ms),
             last_seen: None,
             isolation: isolation.into_iter().flatten().filter_map(Isolation::name).collect(),
             profile: profile(grant(Privilege::Root).is_some()),

@@ -37,7 +37,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
         }
         Action::Token { name, lifetime } => {
             let token = client.create_region_token(&name, lifetime).await?;
-            terminal::print_line(terminal::escape(&token))?;
+            terminal::print_escaped(&token)?;
         }
         Action::Remove { name } => client.remove_region(&name).await?,
     }

@@ -4,14 +4,13 @@ use std::borrow::Cow;
 use std::net::Ipv4Addr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mayfly_proto::egress::NOT_ALLOWED;
-use mayfly_proto::egress::host_name;
+use mayfly_proto::egress::{NOT_ALLOWED, host_name};
 use mayfly_proto::types::{Alert, Denial, Exit, Outcome, RunResult};
 use mayfly_proto::wish::region_named_by;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-const SHOWN_DENIALS: usize = 5;
+pub const SHOWN_DENIALS: usize = 5;
 
 /// A batch's line may name its task with a number, which is given back digit for digit.
 #[derive(Serialize)]

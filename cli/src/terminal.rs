@@ -41,6 +41,11 @@ pub fn print_line(line: impl Display) -> anyhow::Result<()> {
     write(io::stdout(), format!("{line}\n").as_bytes())
 }
 
+/// For text that the fleet has sent.
+pub fn print_escaped(line: &str) -> anyhow::Result<()> {
+    print_line(escape(line))
+}
+
 pub fn write(stream: impl AsFd, mut data: &[u8]) -> anyhow::Result<()> {
     let fd = stream.as_fd();
     while !data.is_empty() {

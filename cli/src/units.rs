@@ -92,6 +92,11 @@ pub fn show_time(unix_ms: u64) -> String {
     humantime::format_rfc3339_seconds(showable(unix_ms)).to_string()
 }
 
+/// For a time that the wire leaves at zero when there is none.
+pub fn show_time_if_set(unix_ms: u64) -> Option<String> {
+    (unix_ms > 0).then(|| show_time(unix_ms))
+}
+
 pub fn show_exact_time(unix_ms: u64) -> String {
     humantime::format_rfc3339_millis(showable(unix_ms)).to_string()
 }

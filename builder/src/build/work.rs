@@ -90,7 +90,7 @@ pub fn identity(layers: &[Bundle]) -> String {
     hash(layers.iter().map(Message::encode_to_vec))
 }
 
-pub fn hash(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+fn hash(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     let mut hash = blake3::Hasher::new();
     for part in parts {
         hash.update(blake3::hash(part.as_ref()).as_bytes());

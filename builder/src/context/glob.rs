@@ -3,6 +3,8 @@
 use anyhow::{Context, Result};
 use regex::Regex;
 
+pub const WILDCARDS: [char; 4] = ['*', '?', '[', '\\'];
+
 /// Go's `filepath.Match`, for a whole path. With `deep`, `**` stands for any number of folders.
 pub fn compile(pattern: &str, deep: bool) -> Result<Regex> {
     let regex =
@@ -11,7 +13,7 @@ pub fn compile(pattern: &str, deep: bool) -> Result<Regex> {
 }
 
 pub fn has_wildcards(pattern: &str) -> bool {
-    pattern.contains(['*', '?', '[', '\\'])
+    pattern.contains(WILDCARDS)
 }
 
 fn translate(pattern: &str, deep: bool) -> Option<String> {

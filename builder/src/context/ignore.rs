@@ -62,7 +62,7 @@ impl Rule {
         let cleaned = if pattern.starts_with("../") { pattern } else { &cleaned[1..] };
         Ok(Self {
             regex: glob::compile(cleaned, true)?,
-            prefix: cleaned.split(['*', '?', '[', '\\']).next().unwrap_or_default().into(),
+            prefix: cleaned.split(glob::WILDCARDS).next().unwrap_or_default().into(),
             is_exception: exception.is_some(),
         })
     }

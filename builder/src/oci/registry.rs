@@ -112,11 +112,26 @@ impl Registry {
     }
 
     async fn accepted(&self, response: Response) -> Result<Response> {
+        let (status, is_denial) = (response.status(), is_denial(&response));
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body = json_bytes(response).await.unwrap_or_default();
+        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let said = body["errors"][0]["message"].as_str().map(|said| format!(" ({said:.300})"));
+        let answer = format!("the registry answered {status}{}", said.unwrap_or_default());
         let login_advice = match self.delegated {
             Some(_) => "the username and password",
             None => "log in with `docker login` or MAYFLY_REGISTRY_AUTH=USER:PASSWORD",
         };
-        accepted(response, login_advice).await
+        match status {
+            _ if is_denial => bail!("{answer}; check the name, and {login_advice}"),
+            StatusCode::NOT_FOUND => bail!("{answer}; check the name and the tag"),
+            _ if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
+                bail!(Busy(answer))
+            }
+            _ => bail!(answer),
+        }
     }
 
     /// A value for `Authorization`, unless this login has earned none.
@@ -178,25 +193,6 @@ async fn patiently<T, Attempt: Future<Output = Result<T>>>(
 
 fn is_denial(response: &Response) -> bool {
     matches!(response.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
-}
-
-async fn accepted(response: Response, login_advice: &str) -> Result<Response> {
-    let (status, is_denial) = (response.status(), is_denial(&response));
-    if status.is_success() {
-        return Ok(response);
-    }
-    let body = json_bytes(response).await.unwrap_or_default();
-    let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-    let said = body["errors"][0]["message"].as_str().map(|said| format!(" ({said:.300})"));
-    let answer = format!("the registry answered {status}{}", said.unwrap_or_default());
-    match status {
-        _ if is_denial => bail!("{answer}; check the name, and {login_advice}"),
-        StatusCode::NOT_FOUND => bail!("{answer}; check the name and the tag"),
-        _ if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
-            bail!(Busy(answer))
-        }
-        _ => bail!(answer),
-    }
 }
 
 async fn json_bytes(response: Response) -> Result<Vec<u8>> {

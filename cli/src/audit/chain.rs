@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
+use mayfly_client::AuditBlocks;
 use mayfly_proto::public::AuditLink;
 
 /// How many blocks the log had at some moment, and the last one's digest. It vouches for them all.
@@ -85,6 +86,22 @@ impl Chain {
             );
         }
         Ok(Head(self.link))
+    }
+
+    /// Follows a fleet's log from its start to its end.
+    pub async fn follow_all(
+        mut self,
+        mut blocks: AuditBlocks,
+        mut each: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<Head> {
+        self.start(blocks.first.clone())?;
+        while let Some(part) = blocks.next().await? {
+            for block in part {
+                self.follow(&block)?;
+                each(&block)?;
+            }
+        }
+        self.finish(&blocks.end)
     }
 
     fn check_marks(&self) -> Result<()> {

@@ -9,7 +9,7 @@ use mayfly_proto::types::{Reaction, Secret, Sighting, Spec};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use crate::units::{show_exact_time, show_time};
+use crate::units::{show_exact_time, show_time_if_set};
 
 /// Only the fields that apply, in the order in which they are printed.
 #[derive(Default)]
@@ -168,7 +168,7 @@ impl Event {
                 self.put("target", &*set.tenant);
                 self.put("privilege", grant.privilege().name());
                 self.put("allow", nonempty(&grant.allow));
-                self.put("expires", nonzero(grant.expires_unix_ms).map(show_time));
+                self.put("expires", show_time_if_set(grant.expires_unix_ms));
                 self.put("withdrawn", (grant.expires_unix_ms == 0).then_some(true));
                 self.put("reason", grant.reason);
                 self.put("controls", grant.controls);
@@ -178,7 +178,7 @@ impl Event {
                 self.put("scope", key.scope().name());
                 self.put("label", &*key.label);
                 self.put("owner", &*key.owner);
-                self.put("expires", nonzero(key.expires_unix_ms).map(show_time));
+                self.put("expires", show_time_if_set(key.expires_unix_ms));
             }
             Change::Cordon(cordon) => {
                 self.put("target", &*cordon.worker);

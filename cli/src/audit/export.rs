@@ -28,16 +28,9 @@ const DAMAGED: &str = "the export has been altered or cut short";
 
 pub async fn save(client: &Client, path: &Path) -> Result<Head> {
     let draft = Draft::of(path)?;
-    let (mut blocks, mut chain) = (client.export_audit().await?, Chain::through(Vec::new()));
-    chain.start(blocks.first.clone())?;
+    let blocks = client.export_audit().await?;
     let mut writer = Writer::start(BufWriter::new(draft.file()), &blocks.first)?;
-    while let Some(part) = blocks.next().await? {
-        for block in part {
-            chain.follow(&block)?;
-            writer.put(&block)?;
-        }
-    }
-    let head = chain.finish(&blocks.end)?;
+    let head = Chain::through(Vec::new()).follow_all(blocks, |block| writer.put(block)).await?;
     writer.finish(&head.0)?;
     draft.keep()?;
     Ok(head)

@@ -41,11 +41,6 @@ pub async fn fleet(noted: Option<Head>) -> Result<()> {
     terminal::print_line(last.context("MAYFLY_URL names no replica")?.head)
 }
 
-async fn replica(config: &Config, mut chain: Chain) -> Result<Head> {
-    let mut blocks = Client::new(config)?.export_audit().await?;
-    chain.start(blocks.first.clone())?;
-    while let Some(part) = blocks.next().await? {
-        part.iter().try_for_each(|block| chain.follow(block))?;
-    }
-    chain.finish(&blocks.end)
+async fn replica(config: &Config, chain: Chain) -> Result<Head> {
+    chain.follow_all(Client::new(config)?.export_audit().await?, |_| Ok(())).await
 }

@@ -83,7 +83,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
             let Opened { client, batch, spool, .. } = submission.open(&client, false).await?;
             let id = batch.id.clone();
             spool.upload(&client, batch).await.with_context(|| unfinished(&id))?;
-            terminal::print_line(terminal::escape(&id))?;
+            terminal::print_escaped(&id)?;
         }
         Action::Status { id, listing } => {
             let mut batches = match id {
@@ -113,7 +113,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
 async fn attend(client: &Client, submission: Submission) -> Result<ExitCode> {
     let Opened { client, batch, spool, trail } = submission.open(client, true).await?;
     let (client, id) = (&client, batch.id.clone());
-    let mut signals = Signals::catch().context("can't catch signals")?;
+    let mut signals = Signals::catch()?;
     if batch.received == 0 {
         terminal::complain(format_args!("started the batch {id}, of {} tasks", batch.tasks));
     }

@@ -74,9 +74,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
         }
         Action::Token { scheduler, lifetime } => {
             let role = if scheduler { Role::Scheduler } else { Role::Worker };
-            terminal::print_line(terminal::escape(
-                &client.create_join_token(role, lifetime).await?,
-            ))?;
+            terminal::print_escaped(&client.create_join_token(role, lifetime).await?)?;
         }
         Action::Cordon { name } => cordon(&client, &name, true).await?,
         Action::Uncordon { name } => cordon(&client, &name, false).await?,

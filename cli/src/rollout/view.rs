@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::kernel::part_name;
 use crate::listing::{Row, print_table};
 use crate::terminal::{self, escape};
-use crate::units::show_time;
+use crate::units::show_time_if_set;
 
 #[derive(Serialize)]
 pub struct RolloutView {
@@ -62,7 +62,6 @@ pub struct StepRow {
 impl From<&Rollout> for RolloutView {
     fn from(rollout: &Rollout) -> Self {
         let plan = rollout.plan.clone().unwrap_or_default();
-        let time = |unix_ms| (unix_ms > 0).then(|| show_time(unix_ms));
         let tally = |tally: Option<Tally>| {
             let Tally { ended, crashed, infra_errors } = tally.unwrap_or_default();
             TallyView { ended, crashed, infra_errors }
@@ -95,8 +94,8 @@ impl From<&Rollout> for RolloutView {
             sandboxes_to_reboot: rollout.sandboxes_to_reboot,
             before: tally(rollout.before),
             after: tally(rollout.after),
-            started: time(rollout.started_unix_ms),
-            ended: time(rollout.ended_unix_ms),
+            started: show_time_if_set(rollout.started_unix_ms),
+            ended: show_time_if_set(rollout.ended_unix_ms),
             workers: rollout.steps.iter().map(StepRow::from).collect(),
         }
     }

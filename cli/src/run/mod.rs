@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use std::slice;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use mayfly_client::{Client, Config, Run, Work};
 use mayfly_proto::id::SandboxId;
 use mayfly_proto::types::{Builtin, Command, Spec};
@@ -97,7 +97,7 @@ impl Job {
             json: false,
             upload: Upload::plan(copies)?,
             download: Download::plan(outputs)?,
-            signals: Signals::catch().context("can't catch signals")?,
+            signals: Signals::catch()?,
         })
     }
 

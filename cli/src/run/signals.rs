@@ -2,8 +2,9 @@
 
 use std::future::pending;
 use std::time::{Duration, Instant};
-use std::{io, mem, process, ptr};
+use std::{mem, process, ptr};
 
+use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
@@ -16,11 +17,12 @@ const ECHO: Duration = Duration::from_millis(100);
 pub struct Signals(watch::Receiver<Option<Instant>>);
 
 impl Signals {
-    pub fn catch() -> io::Result<Self> {
+    pub fn catch() -> Result<Self> {
         let (signalled, receiver) = watch::channel(None::<Instant>);
         let hangup = (!hangups_are_ignored()).then(SignalKind::hangup);
         for kind in [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup) {
-            let (mut arrivals, signalled) = (signal(kind)?, signalled.clone());
+            let mut arrivals = signal(kind).context("can't catch signals")?;
+            let signalled = signalled.clone();
             tokio::spawn(async move {
                 while arrivals.recv().await.is_some() {
                     signalled.send_modify(|first| {

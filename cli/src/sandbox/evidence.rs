@@ -23,7 +23,7 @@ pub async fn quarantine(client: &Client, id: &SandboxId, reason: &str) -> Result
     terminal::complain(format_args!(
         "`mayfly sandbox evidence {id} --save FILE` fetches its memory and disk"
     ));
-    terminal::print_line(terminal::escape(&evidence.digest))
+    terminal::print_escaped(&evidence.digest)
 }
 
 pub async fn save(client: &Client, id: &SandboxId, path: &Path) -> Result<()> {

@@ -73,7 +73,7 @@ impl Exec {
             }
         }
         let started = client.spawn(&self.id, command, key.as_deref()).await?;
-        terminal::print_line(terminal::escape(&started.command_id)).map(crate::success)
+        terminal::print_escaped(&started.command_id).map(crate::success)
     }
 }
 

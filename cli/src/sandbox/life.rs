@@ -180,7 +180,7 @@ impl Fork {
 
 fn announce(new: &Sandbox) -> Result<()> {
     tell_of_reboot(new);
-    terminal::print_line(terminal::escape(&new.id))
+    terminal::print_escaped(&new.id)
 }
 
 pub fn tell_of_reboot(Sandbox { id, rebooted, kernel, .. }: &Sandbox) {

@@ -140,7 +140,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
         }
         Action::Snapshot { id, idempotency_key } => {
             let snapshot = client.snapshot_sandbox(&id, idempotency_key.as_deref()).await?;
-            terminal::print_line(terminal::escape(&snapshot.id))?;
+            terminal::print_escaped(&snapshot.id)?;
         }
         Action::Fork(args) => args.run(client).await?,
         Action::Kill { ids } => return life::kill(client, &ids).await,

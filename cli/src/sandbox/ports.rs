@@ -36,7 +36,7 @@ impl Url {
         )?;
         let is_public = sandbox.public_ports.contains(&self.port.into());
         let query = if is_public { String::new() } else { format!("?mayfly_token={}", url.token) };
-        terminal::print_line(terminal::escape(&format!("{}/{query}", url.origin)))
+        terminal::print_escaped(&format!("{}/{query}", url.origin))
     }
 }
 

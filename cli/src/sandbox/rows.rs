@@ -91,7 +91,7 @@ impl From<Sandbox> for SandboxRow {
                 .evidence
                 .map(|Evidence { bytes, digest }| EvidenceRow { bytes, digest }),
             tags: sandbox.tags,
-            ends: (sandbox.ends_unix_ms > 0).then(|| units::show_time(sandbox.ends_unix_ms)),
+            ends: units::show_time_if_set(sandbox.ends_unix_ms),
             on_timeout: if sandbox.pause_at_end { "pause" } else { "kill" },
             wakes_on_use: settings.wakes_on_use,
             public_ports: sandbox.public_ports,

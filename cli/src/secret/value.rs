@@ -34,7 +34,7 @@ pub async fn from_stdin() -> Result<Vec<u8>> {
 
 async fn ask() -> Result<Vec<u8>> {
     // Ctrl-C would otherwise leave the terminal with no echo.
-    let mut signals = Signals::catch().context("can't catch signals")?;
+    let mut signals = Signals::catch()?;
     let before = tcgetattr(io::stdin())?;
     let mut quiet = before.clone();
     quiet.local_modes.remove(LocalModes::ECHO);

@@ -12,10 +12,9 @@ use mayfly_proto::id::TemplateName;
 use mayfly_proto::limits::{DEFAULT_TEMPLATE, READY_TIMEOUT_MS};
 use mayfly_proto::types::{Spec, Template};
 
-use super::watch::{Interrupted, watch};
+use super::watch::watch_until_signal;
 use crate::egress::EgressOptions;
 use crate::options::{VmOptions, variable};
-use crate::run::signals::Signals;
 use crate::{files, terminal, units};
 
 #[derive(clap::Args)]
@@ -98,12 +97,7 @@ impl Args {
         let (step_timeout, no_cache) = (self.timeout, self.no_cache);
         let options =
             Options { spec: spec.resolved()?, step_timeout, no_cache, scratch: files::scratch };
-        let mut signals = Signals::catch().context("can't catch signals")?;
-        let stop = async {
-            signals.first().await;
-            Interrupted.into()
-        };
-        watch(client, options, stop, async |builder| {
+        watch_until_signal(client, options, async |builder| {
             let (recipe, source) = self.recipe().await?;
             let built = builder.build(&recipe).await?;
             let [start, ready] = [&self.start, &self.ready]

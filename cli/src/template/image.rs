@@ -104,7 +104,7 @@ impl Images {
         if missing.is_empty() {
             return Ok(());
         }
-        let mut signals = Signals::catch().context("can't catch signals")?;
+        let mut signals = Signals::catch()?;
         let stop = CancellationToken::new();
         let mut builds = stream::iter(missing)
             .map(|(name, (location, spec))| build(client, name, location, spec, &stop))
@@ -138,11 +138,7 @@ async fn build(
 ) -> Result<()> {
     let step_timeout = Duration::from_millis(TIMEOUT_MS.default);
     let options = Options { spec, step_timeout, no_cache: false, scratch: files::scratch };
-    let stop = async {
-        stop.cancelled().await;
-        Interrupted.into()
-    };
-    watch(client, options, stop, async |builder| {
+    watch(client, options, stop.cancelled(), async |builder| {
         let template = builder.build(&location.open(files::scratch).await?.into()).await?;
         builder.publish_for_use(&name, template, &location.to_string()).await
     })

@@ -12,7 +12,7 @@ use mayfly_proto::public::NamedTemplate;
 use serde::Serialize;
 
 pub use self::image::{Image, Images};
-pub use self::watch::{Interrupted, watch};
+pub use self::watch::{Interrupted, watch_until_signal};
 use crate::listing::{Listing, Row};
 use crate::{connect, terminal, units};
 

@@ -10,6 +10,8 @@ use mayfly_proto::types::Exit;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+use crate::report::SHOWN_DENIALS;
+use crate::run::signals::Signals;
 use crate::{report, terminal};
 
 const QUEUED_LINES: usize = 16;
@@ -20,10 +22,19 @@ const PATIENCE: Duration = Duration::from_secs(5);
 #[error("interrupted; the steps that had ended are cached")]
 pub struct Interrupted;
 
+pub async fn watch_until_signal(
+    client: &Client,
+    options: Options,
+    build: impl AsyncFnOnce(&Builder) -> Result<()>,
+) -> Result<()> {
+    let mut signals = Signals::catch()?;
+    watch(client, options, signals.first(), build).await
+}
+
 pub async fn watch(
     client: &Client,
     options: Options,
-    stop: impl Future<Output = anyhow::Error>,
+    stop: impl Future<Output = ()>,
     build: impl AsyncFnOnce(&Builder) -> Result<()>,
 ) -> Result<()> {
     let (sender, progress) = mpsc::channel(QUEUED_LINES);
@@ -31,7 +42,7 @@ pub async fn watch(
     let builder = Builder::new(client.clone(), options, sender);
     let outcome = tokio::select! {
         biased;
-        reason = stop => Err(reason),
+        () = stop => Err(Interrupted.into()),
         outcome = build(&builder) => outcome,
     };
     let cleaned = builder.clean_up().await;
@@ -64,7 +75,10 @@ fn print(mut progress: mpsc::Receiver<Progress>) {
 fn explain(error: anyhow::Error) -> anyhow::Error {
     let Some(Failed(exit)) = error.downcast_ref() else { return error };
     // A result lists more of them, but a build has no --json.
-    let shown = Exit { denied: exit.denied.iter().take(5).cloned().collect(), ..Exit::default() };
+    let shown = Exit {
+        denied: exit.denied.iter().take(SHOWN_DENIALS).cloned().collect(),
+        ..Exit::default()
+    };
     report::denials(&shown, false).iter().for_each(terminal::complain);
     let how = report::explain(exit).unwrap_or_else(|| match exit.signal {
         Some(signal) => format!("it was killed by signal {signal}"),

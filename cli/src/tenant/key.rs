@@ -106,12 +106,11 @@ struct KeyRow {
 
 impl From<Key> for KeyRow {
     fn from(key: Key) -> Self {
-        let expires = Some(key.expires_unix_ms).filter(|&ms| ms > 0);
         Self {
             id: id::key_id(&key.digest).into(),
             scope: key.scope().name(),
             state: state(&key),
-            expires: expires.map(units::show_time),
+            expires: units::show_time_if_set(key.expires_unix_ms),
             tenant: key.tenant,
             label: key.label,
             owner: key.owner,

@@ -5,7 +5,7 @@ use mayfly_proto::types::Severity;
 use serde::Serialize;
 
 use crate::listing::Row;
-use crate::units::{show_mebibytes, show_time};
+use crate::units::{show_mebibytes, show_time_if_set};
 
 #[derive(Serialize)]
 pub struct TenantRow {
@@ -64,7 +64,7 @@ impl From<Grant> for GrantRow {
         Self {
             privilege: grant.privilege().name(),
             live: super::is_live(&grant),
-            expires: (grant.expires_unix_ms > 0).then(|| show_time(grant.expires_unix_ms)),
+            expires: show_time_if_set(grant.expires_unix_ms),
             reason: grant.reason,
             granted_by: grant.granted_by,
             allow: grant.allow,

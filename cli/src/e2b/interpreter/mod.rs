@@ -14,8 +14,7 @@ use mayfly_gateway::{INTERPRETER_PORT, Shape};
 use mayfly_proto::types::{Egress, Profile, Spec, Template};
 
 use self::inputs::{Sources, Wheels};
-use crate::run::signals::Signals;
-use crate::template::{Interrupted, watch};
+use crate::template::watch_until_signal;
 use crate::{connect, files, terminal};
 
 const NAME: &str = "code-interpreter-v1";
@@ -76,12 +75,7 @@ impl Args {
             no_cache: self.no_cache,
             scratch: files::scratch,
         };
-        let mut signals = Signals::catch().context("can't catch signals")?;
-        let stop = async {
-            signals.first().await;
-            Interrupted.into()
-        };
-        watch(client, options, stop, async |builder| {
+        watch_until_signal(client, options, async |builder| {
             let template = Template {
                 // As at E2B, cells run as root and commands as `user`.
                 start: shell(&format!("exec sudo --preserve-env --set-home {FOLDER}/serve")),
