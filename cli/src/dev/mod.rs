@@ -1,10 +1,11 @@
-//! `mayfly dev`, and the fleet that `mayfly run` starts for itself when it is given none.
+//! `mayfly dev`: a whole fleet on this machine.
 
+mod embedded;
 mod fleet;
+mod host;
 mod node;
 
 use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -13,11 +14,12 @@ use clap::value_parser;
 use mayfly_client::Config;
 use mayfly_proto::durable;
 use mayfly_proto::id::RegionName;
-use tempfile::TempDir;
 
-use self::fleet::{Fleet, Shape, prepare_host, region_dir};
+pub use self::embedded::Embedded;
+use self::fleet::{Fleet, Shape, region_dir};
+use self::host::prepare_host;
 use crate::daemon::upstream::UpstreamOptions;
-use crate::{daemon, e2b, files, terminal, units};
+use crate::{daemon, e2b, terminal, units};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -121,54 +123,4 @@ pub async fn run(
 fn write_env(path: &Path, config: &Config) -> Result<()> {
     let (Config { urls, key, .. }, e2b) = (config, e2b::exports(config)?);
     durable::replace(path, format!("export MAYFLY_URL={urls}\nexport MAYFLY_API_KEY={key}\n{e2b}"))
-}
-
-const EMBEDDED_PREFIX: &str = "mayfly-run-";
-
-/// What a `mayfly run` that was killed has left. A young folder may be about to be locked.
-fn remove_if_abandoned(entry: &fs::DirEntry) -> Result<()> {
-    ensure!(entry.file_name().to_string_lossy().starts_with(EMBEDDED_PREFIX));
-    let meta = entry.metadata()?;
-    ensure!(meta.is_dir() && meta.uid() == rustix::process::geteuid().as_raw());
-    ensure!(meta.modified()?.elapsed()?.as_secs() > 60);
-    File::open(entry.path())?.try_lock()?;
-    Ok(fs::remove_dir_all(entry.path())?)
-}
-
-/// A fleet for one command.
-pub struct Embedded {
-    fleet: Fleet,
-    _dir: TempDir,
-    _lock: File,
-}
-
-impl Embedded {
-    pub fn new() -> Result<Self> {
-        let parent = files::scratch_folder();
-        fs::read_dir(&parent)?.flatten().for_each(|entry| drop(remove_if_abandoned(&entry)));
-        let dir = TempDir::with_prefix_in(EMBEDDED_PREFIX, parent)?;
-        let lock = File::open(&dir)?;
-        lock.lock()?;
-        Ok(Self { fleet: Fleet::new(dir.path())?, _dir: dir, _lock: lock })
-    }
-
-    pub async fn start(&mut self) -> Result<Config> {
-        let mut shape = Shape {
-            schedulers: 1,
-            workers: 1,
-            pool: 0,
-            cpus: None,
-            memory_mib: None,
-            emulate: false,
-            worker_grace: None,
-            blob_store: None,
-            upstream: UpstreamOptions::default(),
-        };
-        prepare_host(&mut shape).await?;
-        self.fleet.start(&shape).await
-    }
-
-    pub async fn stop(mut self) {
-        self.fleet.stop().await;
-    }
 }

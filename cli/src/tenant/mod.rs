@@ -2,31 +2,29 @@
 
 mod key;
 mod rows;
+mod settings;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use clap::value_parser;
+use anyhow::{Result, ensure};
 use mayfly_client::Client;
 use mayfly_proto::egress::{EVERYWHERE, canonical};
-use mayfly_proto::id::{RegionName, TenantName};
-use mayfly_proto::public::change::{Change, Residency, SetGrant, SetTenant};
-use mayfly_proto::public::{Grant, Privilege, Quota, Scope, Tenant};
-use mayfly_proto::types::{Reaction, Reactions};
+use mayfly_proto::id::TenantName;
+use mayfly_proto::public::change::{Change, SetGrant};
+use mayfly_proto::public::{Grant, Privilege, Scope, Tenant};
 use mayfly_proto::{saturate, unix_ms};
 
 pub use self::key::state as key_state;
 pub use self::rows::GrantRow;
 use self::rows::{TenantRow, UsageRow};
+pub use self::settings::LIFTED;
+use self::settings::Settings;
 use crate::listing::Listing;
 use crate::options::one_of;
 use crate::{connect, units};
 
-/// What the wire takes for "no limit" in a change.
-pub const LIFTED: u64 = u64::MAX;
 const PRIVILEGES: [Privilege; 3] = [Privilege::Root, Privilege::Emulated, Privilege::Egress];
-const REACTIONS: [Reaction; 3] = [Reaction::Record, Reaction::Kill, Reaction::Quarantine];
 
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
@@ -82,56 +80,6 @@ pub enum Action {
     /// Make, list and revoke API keys
     #[command(subcommand)]
     Key(key::Action),
-}
-
-#[derive(clap::Args)]
-pub struct Settings {
-    tenant: TenantName,
-    /// Its share of a busy fleet, against the other tenants' [at first: 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    weight: Option<u32>,
-    /// The most VMs at one time [at first: none]
-    #[arg(long, value_name = "N", value_parser = count)]
-    vms: Option<u64>,
-    /// The most CPUs at one time [at first: none]
-    #[arg(long, value_name = "N", value_parser = count)]
-    cpus: Option<u64>,
-    /// The most memory at one time [at first: none]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    memory: Option<u64>,
-    /// The most tasks that wait [at first: 10000000]
-    #[arg(long, value_name = "N", value_parser = count)]
-    queued: Option<u64>,
-    /// The most that its batches and blobs may take [at first: 64G]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    storage: Option<u64>,
-    /// What a tripwire of low severity does to its VM [at first: record]
-    #[arg(long, value_name = "REACTION", value_parser = one_of(REACTIONS, Reaction::name))]
-    on_low: Option<Reaction>,
-    /// The same for medium [at first: as for low]
-    #[arg(long, value_name = "REACTION", value_parser = one_of(REACTIONS, Reaction::name))]
-    on_medium: Option<Reaction>,
-    /// The same for high [at first: as for medium]
-    #[arg(long, value_name = "REACTION", value_parser = one_of(REACTIONS, Reaction::name))]
-    on_high: Option<Reaction>,
-    /// The only regions in which its work may run, as `eu,uk`, or `any` [at first: any]
-    #[arg(long, value_name = "REGIONS", value_parser = residency)]
-    residency: Option<Residency>,
-}
-
-fn residency(text: &str) -> Result<Residency> {
-    let names = text.split(',').filter(|_| text != "any");
-    let regions = names.map(|name| Ok(name.parse::<RegionName>()?.to_string()));
-    Ok(Residency { regions: regions.collect::<Result<_>>()? })
-}
-
-fn count(text: &str) -> Result<u64> {
-    let count = if text == "none" { Some(LIFTED) } else { text.parse().ok() };
-    count.filter(|&count| count > 0).context("a quota is a number from 1, or `none`")
-}
-
-fn size(text: &str) -> Result<u64> {
-    if text == "none" { Ok(LIFTED) } else { units::mebibytes(text) }
 }
 
 fn unix_ms_after(duration: Duration) -> u64 {
@@ -210,33 +158,4 @@ fn ceiling(privilege: Privilege, allow: &[String]) -> Result<Vec<String>> {
 
 pub fn is_live(grant: &Grant) -> bool {
     grant.expires_unix_ms > unix_ms()
-}
-
-impl From<Settings> for Change {
-    fn from(settings: Settings) -> Self {
-        let Settings {
-            tenant,
-            weight,
-            vms,
-            cpus,
-            memory,
-            queued,
-            storage,
-            on_low,
-            on_medium,
-            on_high,
-            residency,
-        } = settings;
-        let [vms, cpus, memory_mib, queued, storage_mib] =
-            [vms, cpus, memory, queued, storage].map(Option::unwrap_or_default);
-        let quota = Some(Quota { vms, cpus, memory_mib, queued, storage_mib });
-        let [low, medium, high] = [on_low, on_medium, on_high].map(|chosen| chosen.map(Into::into));
-        Self::SetTenant(SetTenant {
-            name: tenant.to_string(),
-            weight: weight.unwrap_or_default(),
-            quota,
-            reactions: Some(Reactions { low, medium, high }),
-            residency,
-        })
-    }
 }

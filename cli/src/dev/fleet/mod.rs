@@ -4,7 +4,6 @@ mod regions;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -17,7 +16,6 @@ use mayfly_proto::public::{Grant, Privilege};
 use mayfly_proto::types::Role;
 use mayfly_proto::{durable, unix_ms};
 use mayfly_scheduler::state::DEFAULT_TENANT;
-use mayfly_worker::{host, image};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -26,12 +24,11 @@ pub use self::regions::region_dir;
 use super::node::Node;
 use crate::daemon::scheduler::PUBLIC_ADDRESS_FILE;
 use crate::daemon::upstream::UpstreamOptions;
-use crate::{tenant, terminal};
+use crate::tenant;
 
 const GRANT_MS: u64 = 365 * 86_400_000;
 const KEY_FILE: &str = "admin.key";
 const ANY_PORT: &str = "127.0.0.1:0";
-const SUDO_REFRESH: Duration = Duration::from_secs(60);
 
 pub struct Shape {
     pub schedulers: usize,
@@ -69,36 +66,6 @@ impl Group {
         self.stop.cancel();
         while self.nodes.join_next().await.is_some() {}
     }
-}
-
-/// Does all that may ask for a password or take minutes, while it still has the terminal.
-pub async fn prepare_host(shape: &mut Shape) -> Result<()> {
-    if shape.workers == 0 {
-        return Ok(());
-    }
-    if let Some(problem) = host::kvm_problem().filter(|_| !shape.emulate) {
-        terminal::complain(format_args!(
-            "KVM is not usable ({problem}), so VMs are emulated: slower, and no security boundary"
-        ));
-        shape.emulate = true;
-    }
-    tokio::task::spawn_blocking(image::prepare).await??;
-    if !rustix::process::geteuid().is_root() {
-        let sudo =
-            tokio::process::Command::new("sudo").arg("true").stdin(Stdio::null()).status().await;
-        ensure!(
-            sudo.is_ok_and(|status| status.success()),
-            "making jails takes root: run this as root, or as a user who may use sudo"
-        );
-        // A worker that is restarted hours later can't ask for the password.
-        std::thread::spawn(|| {
-            loop {
-                std::thread::sleep(SUDO_REFRESH);
-                drop(Command::new("sudo").args(["-n", "true"]).output());
-            }
-        });
-    }
-    Ok(())
 }
 
 /// A ceiling that the user has set since the last run stays.
