@@ -165,4 +165,21 @@ mod tests {
             assert!(refusal(bytes(text)).contains("not a size"), "{text}");
         }
     }
+
+    #[test]
+    fn a_mangled_amount_is_never_taken_for_the_default() {
+        mayfly_fuzz::fuzz(3000, &["512MiB", "1.5G", "10M/s", "4096"], |text| {
+            let text = String::from_utf8_lossy(text);
+            let sizes = [bytes(&text), bytes_a_second(&text), mebibytes(&text)];
+            assert!(sizes.into_iter().flatten().all(|size| size > 0));
+        });
+        let times = ["1m30s", "2h ago", "2030-01-31", "2030-01-31T10:30:00+01:30"];
+        mayfly_fuzz::fuzz(3000, &times, |text| {
+            let text = String::from_utf8_lossy(text);
+            assert_ne!(duration(&text).ok().map(|time| time.as_millis()), Some(0));
+            if let Ok(end) = until(&text) {
+                assert!(end > 0 && show_time(end).ends_with('Z'));
+            }
+        });
+    }
 }

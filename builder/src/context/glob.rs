@@ -43,3 +43,20 @@ fn translate(pattern: &str, deep: bool) -> Option<String> {
     }
     Some(regex)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mangled_pattern_with_no_wildcard_matches_only_itself() {
+        mayfly_fuzz::fuzz(500, &["a.b+(c|d)$", "^e{2}/f", r"**/[^a-c\]]?*"], |pattern| {
+            let pattern = String::from_utf8_lossy(pattern);
+            let regex = compile(&pattern, true);
+            if !has_wildcards(&pattern) {
+                let regex = regex.unwrap();
+                assert!(regex.is_match(&pattern) && !regex.is_match(&format!("{pattern}\n")));
+            }
+        });
+    }
+}

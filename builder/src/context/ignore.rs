@@ -109,4 +109,17 @@ mod tests {
             assert_eq!(Ignore::parse(rules).err().unwrap().to_string(), "line 2", "{rules}");
         }
     }
+
+    #[test]
+    fn mangled_rules_never_spare_a_file_in_a_folder_that_is_not_looked_into() {
+        mayfly_fuzz::fuzz(300, &["a\n!a/b/k*", "*\n!**/[j-l]eep", "a/?\n!/a/./b/keep"], |rules| {
+            let Ok(ignore) = Ignore::parse(&String::from_utf8_lossy(rules)) else { return };
+            let (mut verdict, mut is_skipped) = (Verdict::default(), false);
+            for folder in ["a", "a/b"] {
+                verdict = ignore.judge(folder, &verdict);
+                is_skipped |= ignore.hides(&verdict) && !ignore.may_spare_below(folder, &verdict);
+            }
+            assert!(!is_skipped || ignore.hides(&ignore.judge("a/b/keep", &verdict)));
+        });
+    }
 }

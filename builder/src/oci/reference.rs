@@ -121,4 +121,18 @@ mod tests {
             assert!(text.parse::<Reference>().is_err(), "{text}");
         }
     }
+
+    #[test]
+    fn a_mangled_name_is_refused_or_stays_within_its_repository() {
+        let pinned = format!("[::1]:5000/app:1@sha256:{}", "0a".repeat(32));
+        mayfly_fuzz::fuzz(5000, &["python:3.12", "r.test:5000/a/b.c_d", &pinned], |text| {
+            let Ok(name) = String::from_utf8_lossy(text).parse::<Reference>() else { return };
+            let full = name.to_string();
+            assert_eq!(full.parse::<Reference>().unwrap().to_string(), full);
+            let path = format!("/v2/{}/manifests/{}", name.repository, name.version());
+            if let Ok(url) = reqwest::Url::parse(&format!("https://{}{path}", name.registry)) {
+                assert_eq!((url.path(), url.username()), (&*path, ""));
+            }
+        });
+    }
 }

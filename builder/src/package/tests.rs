@@ -143,3 +143,21 @@ fn firecracker_comes_with_its_own_jailer() {
     let again = LocalPackage::firecracker_release(&put(&home, "release", bytes)).unwrap();
     assert_eq!((again.version, again.sha256), (loose.version, loose.sha256));
 }
+
+#[test]
+fn a_mangled_kernel_is_refused_or_has_a_plain_version() {
+    let home = TempDir::new().unwrap();
+    let modules = format!("lib/modules/{VERSION}/modules.builtin");
+    put(&home, &modules, "");
+    mayfly_fuzz::fuzz(300, &[deb(&[&format!("boot/vmlinuz-{VERSION}"), &modules])], |bytes| {
+        if let Ok(package) = LocalPackage::debian_kernel(&put(&home, "deb", bytes)) {
+            check_version(&package.version).unwrap();
+        }
+    });
+    mayfly_fuzz::fuzz(300, &[bz_image(VERSION)], |bytes| {
+        let image = put(&home, "vmlinuz", bytes);
+        if let Ok(package) = LocalPackage::loose_kernel(&image, home.path(), scratch) {
+            assert_eq!(package.version, VERSION);
+        }
+    });
+}
