@@ -1,10 +1,17 @@
-//! Closing the gateway's ports without cutting the calls in flight.
+//! Letting connections in at the gateway's ports, and closing those without cutting a call in flight.
 
+use std::net::IpAddr;
 use std::pin::pin;
+use std::time::Duration;
 
 use hyper_util::server::graceful::GracefulConnection;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+
+/// After a failure to accept, which usually means that there are no more descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Default)]
 pub struct Closing {
@@ -20,9 +27,17 @@ impl Closing {
         self.connections.wait().await;
     }
 
-    /// For a listener, which is then to be dropped.
-    pub(crate) async fn begun(&self) {
-        self.begun.cancelled().await;
+    /// `None` once closing has begun. The listener is then to be dropped.
+    pub(crate) async fn accept(&self, listener: &TcpListener) -> Option<(TcpStream, IpAddr)> {
+        loop {
+            match self.begun.run_until_cancelled(listener.accept()).await? {
+                Ok((socket, peer)) => {
+                    drop(socket.set_nodelay(true));
+                    return Some((socket, peer.ip()));
+                }
+                Err(_) => sleep(ACCEPT_PAUSE).await,
+            }
+        }
     }
 
     pub(crate) async fn serve(&self, connection: impl GracefulConnection) {

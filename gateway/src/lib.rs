@@ -65,7 +65,7 @@ pub async fn serve(
     telemetry::watch_regions(gateway.clone());
     let front = listener::front(gateway.clone(), tls);
     tokio::select! {
-        served = listener::serve(Arc::clone(&front), listener) => served,
+        () = listener::serve(Arc::clone(&front), listener) => Ok(()),
         failed = regions::serve(gateway, front, config) => failed,
     }
 }

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::service::service_fn;
@@ -18,7 +17,7 @@ use mayfly_proto::{net, socket};
 use mayfly_telemetry::health;
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, duplex};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tonic::body::Body;
 use tonic::codegen::Service;
 
@@ -28,19 +27,16 @@ use crate::linger::lingering;
 use crate::ports::{Address, Credentials, Ports};
 use crate::regions::route::{Arrival, Steered};
 use crate::telemetry::{count_e2b, count_grpc};
-use crate::{Closing, Gateway, Tls};
+use crate::{Gateway, Tls};
 
 /// How long an HTTP/1 connection may take over a request's head, or stay idle before one.
 const HEAD_LIMIT: Duration = Duration::from_secs(60);
 /// Of what an HTTP/1 connection holds in each direction, and so of a head.
 pub const HTTP1_BUFFER_BYTES: usize = 128 << 10;
-/// After a failure to accept, which usually means that there are no more descriptors.
-pub const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 const PIPE_BYTES: usize = 1 << 20;
 
 pub struct Front {
     tls: Option<Tls>,
-    closing: Closing,
     http: auto::Builder<TokioExecutor>,
     api: MayflyServer<Gateway>,
     dashboard: Dashboard,
@@ -86,7 +82,6 @@ pub fn front(gateway: Gateway, tls: Option<Tls>) -> Arc<Front> {
         ports: Ports::new(gateway.clone()),
         api: api(&gateway),
         dashboard: Dashboard::new(gateway.clone()),
-        closing: gateway.closing.clone(),
         gateway: gateway.clone(),
         e2b: e2b::Api::new(gateway),
         http: http(),
@@ -95,22 +90,14 @@ pub fn front(gateway: Gateway, tls: Option<Tls>) -> Arc<Front> {
     })
 }
 
-pub async fn serve(front: Arc<Front>, listener: TcpListener) -> Result<()> {
-    loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            () = front.closing.begun() => return Ok(()),
-        };
-        match accepted {
-            Ok((socket, peer)) => drop(tokio::spawn(Arc::clone(&front).greet(socket, peer.ip()))),
-            Err(_) => sleep(ACCEPT_PAUSE).await,
-        }
+pub async fn serve(front: Arc<Front>, listener: TcpListener) {
+    while let Some((socket, peer)) = front.gateway.closing.accept(&listener).await {
+        tokio::spawn(Arc::clone(&front).greet(socket, peer));
     }
 }
 
 impl Front {
     async fn greet(self: Arc<Self>, socket: TcpStream, peer: IpAddr) {
-        drop(socket.set_nodelay(true));
         if let Some(acceptor) = self.tls.as_ref().map(Tls::acceptor) {
             let handshake = socket::accept(&acceptor, socket);
             if let Ok(Ok(socket)) = timeout(net::HANDSHAKE_LIMIT, handshake).await {
@@ -129,7 +116,7 @@ impl Front {
         let front = Arc::clone(self);
         let route = service_fn(move |request| Arc::clone(&front).route(request, peer));
         let connection = self.http.serve_connection_with_upgrades(TokioIo::new(socket), route);
-        self.closing.serve(connection).await;
+        self.gateway.closing.serve(connection).await;
     }
 
     pub async fn route(

@@ -12,7 +12,7 @@ use hyper_util::rt::TokioIo;
 use mayfly_proto::regions::admission_server::AdmissionServer;
 use mayfly_proto::{net, socket};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::service::Routes;
@@ -21,7 +21,7 @@ use tower::ServiceExt;
 use super::link::MAX_HEAD_BYTES;
 use super::neighbour::Neighbour;
 use crate::Gateway;
-use crate::listener::{ACCEPT_PAUSE, Front, http};
+use crate::listener::{Front, http};
 
 const OWN_SERVICES: &str = "/mayfly.regions.v1.";
 const JOIN_PATH: &str = "/mayfly.regions.v1.Admission/Join";
@@ -53,21 +53,13 @@ struct Port {
 
 pub(super) async fn serve(gateway: Gateway, front: Arc<Front>, listener: TcpListener) {
     let port = Arc::new(Port { services: super::services(&gateway), gateway, front });
-    loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            () = port.gateway.closing.begun() => return,
-        };
-        match accepted {
-            Ok((socket, peer)) => drop(tokio::spawn(Arc::clone(&port).talk(socket, peer.ip()))),
-            Err(_) => sleep(ACCEPT_PAUSE).await,
-        }
+    while let Some((socket, peer)) = port.gateway.closing.accept(&listener).await {
+        tokio::spawn(Arc::clone(&port).talk(socket, peer));
     }
 }
 
 impl Port {
     async fn talk(self: Arc<Self>, socket: TcpStream, from: IpAddr) -> Result<()> {
-        socket.set_nodelay(true)?;
         let members = self.gateway.regions.review();
         // This region's own is there only because a verifier needs at least one.
         let own = self.gateway.scheduler.member();
