@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use hyper_util::server::graceful::GracefulConnection;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -12,6 +13,12 @@ use tokio_util::task::TaskTracker;
 
 /// After a failure to accept, which usually means that there are no more descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(10);
+/// Only HTTP/2 has pings. Without these probes, a caller whose host has vanished would keep its
+/// upload, its WebSocket or its silent connection for ever.
+const PROBES: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(10))
+    .with_retries(6);
 
 #[derive(Clone, Default)]
 pub struct Closing {
@@ -33,6 +40,7 @@ impl Closing {
             match self.begun.run_until_cancelled(listener.accept()).await? {
                 Ok((socket, peer)) => {
                     drop(socket.set_nodelay(true));
+                    drop(SockRef::from(&socket).set_tcp_keepalive(&PROBES));
                     return Some((socket, peer.ip()));
                 }
                 Err(_) => sleep(ACCEPT_PAUSE).await,
@@ -47,5 +55,21 @@ impl Closing {
             connection.as_mut().graceful_shutdown();
             drop(connection.await);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn callers_are_probed_and_none_is_let_in_after_the_close() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (closing, address) = (Closing::default(), listener.local_addr().unwrap());
+        let _caller = TcpStream::connect(address).await.unwrap();
+        let (socket, _) = closing.accept(&listener).await.unwrap();
+        assert!(SockRef::from(&socket).keepalive().unwrap());
+        closing.close().await;
+        assert!(closing.accept(&listener).await.is_none());
     }
 }
