@@ -22,6 +22,17 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// For one that has shown a token or has come to a public port, and so has no key to identify.
+    pub fn visitor(key: &str, tenant: &str) -> Self {
+        let (key, tenant) = (key.into(), tenant.into());
+        Self { key, tenant, scope: Scope::Run, traceparent: Traceparent::default() }
+    }
+
+    /// The holder of a token that was issued to `key`, for as long as that key is good.
+    pub fn on_behalf_of(state: &State, key: &str) -> Result<Self, Status> {
+        Ok(Self::visitor(key, &state.live_key(key, unix_ms())?.tenant))
+    }
+
     fn traced_from(self, metadata: &MetadataMap) -> Self {
         Self { traceparent: Traceparent::read(|name| metadata.get(name)?.to_str().ok()), ..self }
     }

@@ -38,24 +38,13 @@ impl Pass {
     ) -> Option<Self> {
         let by_token = |token: &String| {
             let key = Token::check(&state.records.secret, id, port, token, unix_ms())?;
-            let tenant = state.live_key(key, unix_ms()).ok()?.tenant.clone();
-            Some(Caller {
-                key: key.into(),
-                tenant,
-                scope: Scope::Run,
-                traceparent: Default::default(),
-            })
+            Caller::on_behalf_of(state, key).ok()
         };
         // An API key is not taken from a URL or a cookie, where it would be kept and passed on.
         let by_key = |key: &String| identify(state, &id::digest(key), Scope::Run).ok();
         let traffic = shown.traffic.as_ref().filter(|_| is_traffic(port, target));
         let caller = public_owner(state, id, port)
-            .map(|tenant| Caller {
-                key: String::new(),
-                tenant,
-                scope: Scope::Run,
-                traceparent: Default::default(),
-            })
+            .map(|tenant| Caller::visitor("", tenant))
             .or_else(|| shown.all().find_map(by_token))
             .or_else(|| shown.header.as_ref().and_then(by_key))
             .or_else(|| Access.holder(state, id, shown.access.as_ref()?).ok())
@@ -73,10 +62,10 @@ impl Pass {
     }
 }
 
-fn public_owner(state: &State, id: &str, port: u16) -> Option<String> {
+fn public_owner<'a>(state: &'a State, id: &str, port: u16) -> Option<&'a str> {
     let single = state.records.singles.get(id)?;
     let is_open = single.exposure() == Exposure::Open && !runs_code(port);
-    (is_open || single.public_ports.contains(&port.into())).then(|| single.tenant.clone())
+    (is_open || single.public_ports.contains(&port.into())).then_some(&single.tenant)
 }
 
 fn runs_code(port: u16) -> bool {

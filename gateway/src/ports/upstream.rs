@@ -14,7 +14,6 @@ use hyper::{Request, Response, Uri};
 use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::client::legacy::{self, Client};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use mayfly_proto::public::Scope;
 use mayfly_proto::tunnel::Tunnel;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -88,13 +87,7 @@ fn pool_of(Pass { caller, id, port }: &Pass) -> String {
 
 fn pass_of(pool: &str) -> Option<Pass> {
     let [id, port, key, tenant] = Vec::from_iter(pool.split('.')).try_into().ok()?;
-    let caller = Caller {
-        key: key.into(),
-        tenant: tenant.into(),
-        scope: Scope::Run,
-        traceparent: Default::default(),
-    };
-    Some(Pass { caller, id: id.into(), port: port.parse().ok()? })
+    Some(Pass { caller: Caller::visitor(key, tenant), id: id.into(), port: port.parse().ok()? })
 }
 
 #[derive(Clone)]

@@ -81,13 +81,7 @@ pub async fn receive(
         let signer = signer.ok_or_else(|| {
             Status::unauthenticated("the upload's URL has expired, or is not for these files")
         })?;
-        let tenant = state.live_key(signer, unix_ms())?.tenant.clone();
-        Ok(Caller {
-            key: signer.into(),
-            tenant,
-            scope: Scope::Run,
-            traceparent: Default::default(),
-        })
+        Caller::on_behalf_of(state, signer)
     });
     let caller = signer.await?;
     check_size(hyper::body::Body::size_hint(&body).lower().try_into().unwrap_or(usize::MAX))?;
