@@ -1,14 +1,12 @@
-//! Errors and JSON bodies, as E2B's REST API has them.
+//! Errors, as E2B's REST API has them.
 
 use std::fmt::Display;
 
-use axum::extract::{FromRequest, Request};
+use axum::Json;
+use axum::extract::rejection::BytesRejection;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
 use mayfly_proto::limits::Invalid;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::json;
 use tonic::{Code, Status};
 
@@ -53,33 +51,15 @@ impl From<Invalid> for Error {
     }
 }
 
+impl From<BytesRejection> for Error {
+    fn from(refusal: BytesRejection) -> Self {
+        Self::new(refusal.status(), refusal.body_text())
+    }
+}
+
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let body = json!({"code": self.status.as_u16(), "message": self.message});
         (self.status, Json(body)).into_response()
-    }
-}
-
-/// A request's body has at most 2 MiB, which is axum's limit. An empty one stands for `{}`.
-pub struct Json<T>(pub T);
-
-impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Json<T> {
-    type Rejection = Error;
-
-    async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
-        let body = Bytes::from_request(request, state).await;
-        let body = body.map_err(|refusal| Error::new(refusal.status(), refusal.body_text()))?;
-        let text = if body.is_empty() { b"{}" } else { &body[..] };
-        let parsed =
-            serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(text));
-        Ok(Self(parsed.map_err(|flaw| {
-            Invalid(format!("can't use the request's body: {:.500}", flaw.to_string()))
-        })?))
-    }
-}
-
-impl<T: Serialize> IntoResponse for Json<T> {
-    fn into_response(self) -> Response {
-        axum::Json(self.0).into_response()
     }
 }

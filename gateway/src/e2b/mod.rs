@@ -11,6 +11,7 @@ pub mod error;
 mod guest;
 mod sandboxes;
 mod templates;
+mod wire;
 
 use std::convert::Infallible;
 

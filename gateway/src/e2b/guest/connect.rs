@@ -17,7 +17,7 @@ use tonic::{Code, Status};
 
 use super::body::Source;
 use super::outcome::is_gone;
-use crate::e2b::error::Json;
+use crate::e2b::wire::Json;
 
 /// Room for the longest command, with every byte escaped.
 const MAX_MESSAGE_BYTES: usize = 8 * MAX_COMMAND_BYTES;

@@ -16,7 +16,7 @@ use tonic::Status;
 use super::connect::{Answer, Refusal, Unary};
 use super::operation::{Operation, garbled};
 use super::visit::Visit;
-use crate::e2b::error::Json;
+use crate::e2b::wire::Json;
 
 /// About 100,000 entries.
 const MAX_LISTING_BYTES: usize = 32 << 20;

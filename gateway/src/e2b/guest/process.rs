@@ -23,7 +23,7 @@ use super::attachment::{Attachment, Heard};
 use super::connect::{Answer, Patience, Unary, only_message};
 use super::outcome::{End, judge};
 use super::visit::Visit;
-use crate::e2b::error::Json;
+use crate::e2b::wire::Json;
 use crate::settings::variables;
 
 /// Of stdout, and again of stderr. E2B's callers can't ask for more.

@@ -21,7 +21,8 @@ use super::plain_error;
 use super::signature::admit;
 use super::visit::Visit;
 use crate::Gateway;
-use crate::e2b::error::{Error, Json};
+use crate::e2b::error::Error;
+use crate::e2b::wire::Json;
 
 const METADATA_PREFIX: &str = "x-metadata-";
 /// A file's extended attributes share one block of its disk.

@@ -27,7 +27,7 @@ use super::input::Sender;
 use super::operation::{Operation, garbled};
 use super::process::Process;
 use super::visit::Visit;
-use crate::e2b::error::Json;
+use crate::e2b::wire::Json;
 
 /// The watcher answers at once, unless its worker has no room for what it prints.
 const POLL_LIMIT: Duration = Duration::from_secs(60);

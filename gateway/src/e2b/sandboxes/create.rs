@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 use mayfly_proto::id::new_idempotency_key;
 use mayfly_proto::limits::{DEFAULT_TEMPLATE, require};
 use mayfly_proto::public::{CreateSandboxRequest, ForkRequest, Sandbox, Settings};
-use mayfly_proto::types::{Profile, Spec};
+use mayfly_proto::types::Spec;
 use mayfly_scheduler::state::State;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -19,8 +19,9 @@ use super::views::Access;
 use super::{
     Call, DEFAULT_SECONDS, On, Write, idempotency_key, lifetime_ms, refuse_any, snapshots,
 };
-use crate::e2b::error::{Error, Json};
+use crate::e2b::error::Error;
 use crate::e2b::templates;
+use crate::e2b::wire::Json;
 use crate::regions::route::require_wished;
 
 const INTERPRETER: &str = "code-interpreter-v1";
@@ -121,9 +122,7 @@ pub async fn create(
     let (mut spec, snapshot, size) = match source_of(&call, &new.template).await? {
         Source::Template(template) => {
             let shape = templates::shape_of(gateway, caller, &template);
-            let (cpus, memory_mib) =
-                (new.cpu_count.unwrap_or(shape.cpus), new.memory_mib.unwrap_or(shape.memory_mib));
-            let spec = Spec { template, cpus, memory_mib, profile: Profile::Root.into(), ..shape };
+            let spec = templates::sandbox_spec(shape, new.cpu_count, new.memory_mib);
             (spec.clone(), String::new(), spec.resolved()?)
         }
         Source::Snapshot(id, size) => {

@@ -9,7 +9,8 @@ use super::create::require_size;
 use super::room::{Otherwise, require_quota};
 use super::views::Access;
 use super::{Call, DEFAULT_SECONDS, On, lifetime_ms, refuse_any};
-use crate::e2b::error::{Error, Json};
+use crate::e2b::error::Error;
+use crate::e2b::wire::Json;
 
 /// What a refresh gives when it names no duration.
 const REFRESH_SECONDS: u32 = 15;

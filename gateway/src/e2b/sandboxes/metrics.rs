@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use axum::http::Uri;
 use mayfly_proto::types::Metrics;
 use mayfly_proto::unix_ms;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::On;
-use super::listing::query;
-use super::views::{show_time, state_of};
-use crate::e2b::error::{Error, Json};
+use super::views::state_of;
+use crate::e2b::error::Error;
+use crate::e2b::wire::{Json, Query, show_time};
 
 /// The share of CPU is measured over this.
 const WINDOW: Duration = Duration::from_millis(250);
@@ -21,7 +20,7 @@ const SLACK_SECONDS: u64 = 5;
 /// In seconds since the Unix epoch.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Span {
+pub struct Span {
     start: Option<u64>,
     end: Option<u64>,
 }
@@ -47,8 +46,11 @@ fn busy_percent(first: &Metrics, last: &Metrics) -> f64 {
     (100.0 * busy_ms as f64 / all_ms.max(1) as f64).min(100.0)
 }
 
-pub async fn metrics(On { call, id, single }: On, uri: Uri) -> Result<Json<Vec<Sample>>, Error> {
-    let (Span { start, end }, now_ms) = (query(&uri)?, unix_ms());
+pub async fn metrics(
+    On { call, id, single }: On,
+    Query(Span { start, end }): Query<Span>,
+) -> Result<Json<Vec<Sample>>, Error> {
+    let now_ms = unix_ms();
     let span = start.unwrap_or(0)..=end.unwrap_or(u64::MAX).saturating_add(SLACK_SECONDS);
     if state_of(&single) == "paused" || !span.contains(&(now_ms / 1000)) {
         return Ok(Json(Vec::new()));

@@ -8,6 +8,7 @@ mod listing;
 mod metrics;
 mod network;
 mod outline;
+mod paging;
 mod room;
 mod snapshots;
 mod views;

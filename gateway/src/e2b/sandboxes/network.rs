@@ -11,7 +11,8 @@ use serde::de::IgnoredAny;
 
 use super::headers::{self, HeaderRules};
 use super::{Call, On, egress, refuse_any};
-use crate::e2b::error::{Error, Json};
+use crate::e2b::error::Error;
+use crate::e2b::wire::Json;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]

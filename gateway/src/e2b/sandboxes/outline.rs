@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::http::HeaderMap;
 use mayfly_proto::limits::DEFAULT_TEMPLATE;
-use mayfly_proto::types::{Profile, Spec};
+use mayfly_proto::types::Spec;
 use serde::Deserialize;
 
 use super::idempotency_key;
@@ -46,13 +46,8 @@ impl Outline {
                     templates::resolve(&gateway.scheduler.state(), caller, &fields.template);
                 let template = template.unwrap_or(DEFAULT_TEMPLATE.into());
                 let shape = templates::shape_of(gateway, caller, &template);
-                Basis::Template(Box::new(Spec {
-                    template,
-                    cpus: fields.cpu_count.unwrap_or(shape.cpus),
-                    memory_mib: fields.memory_mib.unwrap_or(shape.memory_mib),
-                    profile: Profile::Root.into(),
-                    ..shape
-                }))
+                let spec = templates::sandbox_spec(shape, fields.cpu_count, fields.memory_mib);
+                Basis::Template(spec.into())
             }
         };
         let has_key = idempotency_key(headers).is_some();

@@ -7,15 +7,15 @@ use mayfly_scheduler::format::Snapshot;
 use mayfly_scheduler::state::State;
 use serde::{Deserialize, Serialize};
 
-use super::listing::{Page, Paging, no_such_filter};
+use super::paging::{Paging, no_such_filter};
 use super::{Call, On, idempotency_key};
 use crate::Gateway;
 use crate::auth::Caller;
 use crate::copies::id_of_snapshot;
-use crate::e2b::error::{Error, Json};
-use crate::e2b::templates;
+use crate::e2b::error::Error;
+use crate::e2b::templates::{self, DEFAULT_TAG};
+use crate::e2b::wire::{Json, Page};
 
-const DEFAULT_TAG: &str = "default";
 const ID_DIGITS: usize = 23;
 
 /// A name and its tag, if it has one. It may start with the tenant's name and a slash.

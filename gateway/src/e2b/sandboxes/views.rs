@@ -10,14 +10,8 @@ use serde_json::{Value, json};
 
 use super::{Call, On};
 use crate::e2b::auth::Token;
-use crate::e2b::error::Json;
 use crate::e2b::guest;
-
-pub fn show_time(unix_ms: u64) -> String {
-    let time =
-        i64::try_from(unix_ms).ok().and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok());
-    format!("{:.3}", time.unwrap_or(jiff::Timestamp::MAX))
-}
+use crate::e2b::wire::{Json, show_time};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

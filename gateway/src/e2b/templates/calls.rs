@@ -8,7 +8,6 @@ use axum::http::{HeaderMap, StatusCode};
 use mayfly_builder::{Login, Reference};
 use mayfly_client::Client;
 use mayfly_proto::limits::{DEFAULT_TEMPLATE, Invalid, require};
-use mayfly_proto::public::Scope;
 use mayfly_proto::types::{Profile, Spec};
 use mayfly_scheduler::format::Single;
 use serde::Deserialize;
@@ -20,10 +19,11 @@ use super::journal::{self, Journal, Order, Page, Phase};
 use super::name::{BuildId, DEFAULT_TAG, Name};
 use super::shape::Shape;
 use super::steps::{Instruction, Written};
-use super::{Query, Room, Runner, timestamp};
+use super::{Reader, Room, Runner};
 use crate::auth::Caller;
 use crate::e2b::auth::api_key;
-use crate::e2b::error::{Error, Json};
+use crate::e2b::error::Error;
+use crate::e2b::wire::{Json, Query, show_time};
 use crate::{Gateway, listener};
 
 /// The first two are E2B's.
@@ -229,15 +229,14 @@ pub async fn status(
     State(gateway): State<Gateway>,
     Path(path): Path<(String, String)>,
     Query(Window { logs_offset, limit, level }): Query<Window>,
-    headers: HeaderMap,
+    Reader(caller): Reader,
 ) -> Result<Json<Value>, Error> {
-    let caller = gateway.e2b_caller(&headers, Scope::Read).await?;
     let (id, Page { order, phase, mut lines, .. }) =
         find(&gateway, &caller, &path, logs_offset).await?;
     let wants_none = matches!(level.as_deref(), Some("warn" | "error"));
     lines.truncate(if wants_none { 0 } else { limit.unwrap_or(usize::MAX) });
     let entries = lines.iter().map(
-        |line| json!({"timestamp": timestamp(line.unix_ms), "level": "info", "message": line.text}),
+        |line| json!({"timestamp": show_time(line.unix_ms), "level": "info", "message": line.text}),
     );
     let mut answer = json!({
         "templateID": order.names[0].id(),

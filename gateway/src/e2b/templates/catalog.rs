@@ -3,20 +3,20 @@
 use std::collections::BTreeMap;
 
 use axum::extract::{Path, State};
-use axum::http::{HeaderMap, StatusCode};
-use axum::response::{AppendHeaders, IntoResponse, Response};
+use axum::http::StatusCode;
 use mayfly_proto::limits::{DEFAULT_TEMPLATE, require};
-use mayfly_proto::public::{PutTemplateRequest, Scope};
+use mayfly_proto::public::PutTemplateRequest;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::Status;
 
 use super::family::{self, Tagged};
 use super::name::{DEFAULT_TAG, Name};
-use super::{Query, Runner, shape_of, timestamp};
+use super::{Reader, Runner, shape_of};
 use crate::Gateway;
 use crate::auth::Caller;
-use crate::e2b::error::{Error, Json};
+use crate::e2b::error::Error;
+use crate::e2b::wire::{Json, Page, Query, page, show_time};
 use crate::e2b::{guest, sandboxes};
 
 const PAGE_ITEMS: usize = 100;
@@ -34,7 +34,7 @@ fn find(gateway: &Gateway, caller: &Caller, text: &str) -> Result<Vec<Tagged>, E
 
 fn build_view(gateway: &Gateway, caller: &Caller, Tagged { build, stored, .. }: &Tagged) -> Value {
     let spec = shape_of(gateway, caller, &stored.name).resolved().unwrap_or_default();
-    let time = timestamp(stored.created_unix_ms);
+    let time = show_time(stored.created_unix_ms);
     json!({
         "buildID": build,
         "status": "ready",
@@ -91,21 +91,20 @@ pub struct Listing {
 }
 
 impl Listing {
-    fn page<T>(&self, all: &BTreeMap<String, T>, view: impl Fn(&T) -> Value) -> Response {
+    fn page<T>(&self, all: &BTreeMap<String, T>, view: impl Fn(&T) -> Value) -> Page<Value> {
         let (mut rest, most) =
             (all.range(self.next_token.clone()..), self.limit.unwrap_or(PAGE_ITEMS));
         let items = rest.by_ref().take(most.clamp(1, PAGE_ITEMS)).map(|(_, item)| view(item));
-        let items = Json(Vec::from_iter(items));
-        (AppendHeaders(rest.next().map(|(key, _)| ("x-next-token", key))), items).into_response()
+        let items = Vec::from_iter(items);
+        page(items, rest.next().map(|(key, _)| key.clone()))
     }
 }
 
 pub async fn list(
     State(gateway): State<Gateway>,
     Query(listing): Query<Listing>,
-    headers: HeaderMap,
-) -> Result<Response, Error> {
-    let caller = gateway.e2b_caller(&headers, Scope::Read).await?;
+    Reader(caller): Reader,
+) -> Result<Page<Value>, Error> {
     let mut families = BTreeMap::<_, Vec<_>>::new();
     for tagged in gateway.list_templates(&caller).into_iter().map(Tagged::from) {
         families.entry(tagged.name.id()).or_default().push(tagged);
@@ -116,9 +115,8 @@ pub async fn list(
 pub async fn describe(
     State(gateway): State<Gateway>,
     Path(name): Path<String>,
-    headers: HeaderMap,
+    Reader(caller): Reader,
 ) -> Result<Json<Value>, Error> {
-    let caller = gateway.e2b_caller(&headers, Scope::Read).await?;
     Ok(Json(family_view(&gateway, &caller, &find(&gateway, &caller, &name)?)))
 }
 
@@ -126,9 +124,8 @@ pub async fn builds(
     State(gateway): State<Gateway>,
     Path(name): Path<String>,
     Query(listing): Query<Listing>,
-    headers: HeaderMap,
-) -> Result<Response, Error> {
-    let caller = gateway.e2b_caller(&headers, Scope::Read).await?;
+    Reader(caller): Reader,
+) -> Result<Page<Value>, Error> {
     let admits = |filter: &Option<String>, value: &str| {
         filter.as_ref().is_none_or(|all| all.split(',').any(|one| one.eq_ignore_ascii_case(value)))
     };
@@ -148,10 +145,12 @@ pub async fn builds(
 pub async fn tags(
     State(gateway): State<Gateway>,
     Path(name): Path<String>,
-    headers: HeaderMap,
+    Reader(caller): Reader,
 ) -> Result<Json<Value>, Error> {
-    let caller = gateway.e2b_caller(&headers, Scope::Read).await?;
-    let view = |Tagged { name, build, stored }| json!({"tag": name.tag(), "buildID": build, "createdAt": timestamp(stored.created_unix_ms)});
+    let view = |Tagged { name, build, stored }| {
+        let created = show_time(stored.created_unix_ms);
+        json!({"tag": name.tag(), "buildID": build, "createdAt": created})
+    };
     Ok(Json(find(&gateway, &caller, &name)?.into_iter().map(view).collect()))
 }
 
@@ -159,9 +158,8 @@ pub async fn tags(
 pub async fn resolve(
     State(gateway): State<Gateway>,
     Path(name): Path<String>,
-    headers: HeaderMap,
+    Reader(caller): Reader,
 ) -> Result<Json<Value>, Error> {
-    let caller = gateway.e2b_caller(&headers, Scope::Read).await?;
     let id = match super::name_of(&name)? {
         builtin if builtin == DEFAULT_TEMPLATE => builtin,
         _ => find(&gateway, &caller, &name)?[0].name.id(),
@@ -173,9 +171,8 @@ pub async fn resolve(
 pub async fn delete(
     State(gateway): State<Gateway>,
     Path(name): Path<String>,
-    headers: HeaderMap,
+    Runner(caller): Runner,
 ) -> Result<StatusCode, Error> {
-    let caller = gateway.e2b_caller(&headers, Scope::Run).await?;
     match find(&gateway, &caller, &name) {
         Ok(tags) => {
             let name: Name = name.parse()?;

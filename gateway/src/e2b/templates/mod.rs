@@ -31,12 +31,11 @@ use axum::http::request::Parts;
 use axum::routing::{delete, get, post};
 use axum::{Extension, Router};
 use mayfly_proto::public::Scope;
-use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
 pub use self::family::resolve;
-pub use self::name::name_of;
-pub use self::shape::{Shape, shape_of};
+pub use self::name::{DEFAULT_TAG, name_of};
+pub use self::shape::{Shape, sandbox_spec, shape_of};
 use self::turns::{Share, Turns};
 use super::error::Error;
 use crate::Gateway;
@@ -90,18 +89,13 @@ impl FromRequestParts<Gateway> for Runner {
     }
 }
 
-/// As axum's, but it refuses in the form that the SDKs can read.
-struct Query<T>(T);
+/// The same with the `read` scope.
+struct Reader(Caller);
 
-impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+impl FromRequestParts<Gateway> for Reader {
     type Rejection = Error;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Error> {
-        let query = axum::extract::Query::try_from_uri(&parts.uri);
-        Ok(Self(query.map_err(|refusal| Error::new(refusal.status(), refusal.body_text()))?.0))
+    async fn from_request_parts(parts: &mut Parts, gateway: &Gateway) -> Result<Self, Error> {
+        gateway.e2b_caller(&parts.headers, Scope::Read).await.map(Self)
     }
-}
-
-fn timestamp(unix_ms: u64) -> String {
-    jiff::Timestamp::from_millisecond(unix_ms.cast_signed()).unwrap_or_default().to_string()
 }

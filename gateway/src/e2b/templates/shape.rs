@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mayfly_proto::types::{ImageConfig, Spec};
+use mayfly_proto::types::{ImageConfig, Profile, Spec};
 use serde::{Deserialize, Serialize};
 
 use crate::Gateway;
@@ -46,4 +46,10 @@ pub fn shape_of(gateway: &Gateway, caller: &Caller, name: &str) -> Spec {
     let alias = state.records.tenants[&caller.tenant].templates.get(name);
     let config = alias.and_then(|alias| state.records.template(&alias.digest)?.config.as_ref());
     Spec { template: name.into(), ..config.and_then(Shape::of).unwrap_or_default().spec() }
+}
+
+/// The VM of a new sandbox. A size that its request names goes before the template's.
+pub fn sandbox_spec(shape: Spec, cpus: Option<u32>, memory_mib: Option<u64>) -> Spec {
+    let (cpus, memory_mib) = (cpus.unwrap_or(shape.cpus), memory_mib.unwrap_or(shape.memory_mib));
+    Spec { cpus, memory_mib, profile: Profile::Root.into(), ..shape }
 }

@@ -6,12 +6,11 @@ use std::time::Duration;
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use bytes::{Bytes, BytesMut};
 use futures_util::{StreamExt, stream};
 use mayfly_proto::id::digest;
 use mayfly_proto::limits::{Invalid, MAX_BLOB_PIECE, require};
-use mayfly_proto::public::Scope;
 use mayfly_proto::types::{BlobPiece, Bundle};
 use mayfly_proto::unix_ms;
 use serde::Deserialize;
@@ -20,11 +19,12 @@ use tokio::time::timeout;
 use tonic::Status;
 
 use super::name::Name;
-use super::{Query, Room};
+use super::{Room, Runner};
 use crate::Gateway;
 use crate::auth::Caller;
 use crate::e2b::Origin;
-use crate::e2b::error::{Error, Json};
+use crate::e2b::error::Error;
+use crate::e2b::wire::{Json, Query};
 use crate::ports::Token;
 use crate::regions::route::REGION_PARAMETER;
 
@@ -49,9 +49,8 @@ pub async fn link(
     State(gateway): State<Gateway>,
     Path((name, hash)): Path<(String, String)>,
     Extension(Origin(origin)): Extension<Origin>,
-    headers: HeaderMap,
+    Runner(caller): Runner,
 ) -> Result<(StatusCode, Json<Value>), Error> {
-    let caller = gateway.e2b_caller(&headers, Scope::Run).await?;
     let (id, key) = (name.parse::<Name>()?.id(), key(&hash)?);
     let present = !gateway.recall_layers(&caller, vec![key.clone()]).await?.is_empty();
     let secret = gateway.scheduler.state().records.secret.clone();

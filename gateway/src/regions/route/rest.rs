@@ -141,8 +141,7 @@ impl Gateway {
         arrival: &Arrival,
     ) -> Result<Steered, Error> {
         let (head, body) = request.into_parts();
-        let body = Bytes::from_request(Request::new(axum::body::Body::new(body)), &()).await;
-        let body = body.map_err(|refusal| Error::new(refusal.status(), refusal.body_text()))?;
+        let body = Bytes::from_request(Request::new(axum::body::Body::new(body)), &()).await?;
         let outline = Outline::of(self, caller, &head.headers, &body);
         let in_header = || pinned.map(|region| Wish { regions: vec![region], spill: false });
         let wish = wish_in(&outline.metadata)?.or_else(in_header).unwrap_or_default();

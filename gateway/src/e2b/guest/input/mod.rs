@@ -17,7 +17,7 @@ use self::message::{Input, Rest};
 use super::connect::{Answer, Unary, next_length, short_stream, streaming_source, unary_source};
 use super::process::{Process, Selected, Selector};
 use super::visit::Visit;
-use crate::e2b::error::Json;
+use crate::e2b::wire::Json;
 
 #[derive(Deserialize)]
 struct SendRequest {
