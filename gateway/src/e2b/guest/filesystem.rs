@@ -2,24 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use axum::http::header::CONTENT_TYPE;
-use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use mayfly_proto::guest::FileEntry;
 use mayfly_proto::guest::file_entry::Kind;
 use mayfly_proto::guest::file_report::Report;
-use mayfly_proto::limits::require;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tonic::Status;
 
 use super::connect::{Answer, Refusal, Unary};
+use super::listing::Listing;
 use super::operation::{Operation, garbled};
 use super::visit::Visit;
 use crate::e2b::wire::Json;
-
-/// About 100,000 entries.
-const MAX_LISTING_BYTES: usize = 32 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -131,29 +126,4 @@ pub async fn list(
         entries.push(&Entry::try_from(report)?)?;
     }
     Ok(entries)
-}
-
-/// An answer with one array of the guest's. It is kept as text, which is far smaller than a tree.
-pub struct Listing(Vec<u8>);
-
-impl Listing {
-    pub fn of(field: &str) -> Self {
-        Self(format!(r#"{{"{field}":["#).into())
-    }
-
-    pub fn push(&mut self, item: &impl Serialize) -> Result<(), Status> {
-        let Self(text) = self;
-        text.extend((!text.ends_with(b"[")).then_some(b','));
-        serde_json::to_writer(&mut *text, item).expect("a vector grows");
-        Ok(require(text.len() <= MAX_LISTING_BYTES, || {
-            format!("a listing has at most {MAX_LISTING_BYTES} bytes; ask for less depth")
-        })?)
-    }
-}
-
-impl IntoResponse for Listing {
-    fn into_response(mut self) -> Response {
-        self.0.extend(b"]}");
-        ([(CONTENT_TYPE, "application/json")], self.0).into_response()
-    }
 }

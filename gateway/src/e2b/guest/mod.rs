@@ -13,6 +13,7 @@ mod download;
 mod filesystem;
 mod form;
 mod input;
+mod listing;
 mod operation;
 mod outcome;
 mod process;

@@ -10,41 +10,38 @@ use mayfly_proto::id::CommandId;
 use mayfly_proto::limits::require;
 use mayfly_proto::types::Command;
 use prost::Message;
-use serde_json::{Value, json};
+use serde_json::json;
 use tonic::Status;
 
 use super::body::Source;
 use super::filesystem::{Entry, named};
 use super::form::Form;
+use super::listing::Listing;
 use super::operation::Operation;
 use super::plain_error;
 use super::signature::admit;
 use super::visit::Visit;
 use crate::Gateway;
 use crate::e2b::error::Error;
-use crate::e2b::wire::Json;
 
 const METADATA_PREFIX: &str = "x-metadata-";
 /// A file's extended attributes share one block of its disk.
 const MAX_METADATA_BYTES: usize = 4096;
 const MAX_FILES: usize = 10_000;
-/// Of the answer, which repeats the guest's text.
-const MAX_ANSWER_BYTES: usize = 32 << 20;
 /// It also ends a write whose gateway has died.
 const TIMEOUT_MS: u64 = 24 * 3_600_000;
 
 struct Upload {
     visit: Visit,
     metadata: FileMetadata,
-    written: Vec<Value>,
-    answer_bytes: usize,
+    written: Listing,
 }
 
-pub async fn upload(gateway: State<Gateway>, request: Request) -> Result<Json<Vec<Value>>, Error> {
-    receive(&gateway, request).await.map(Json).map_err(plain_error)
+pub async fn upload(gateway: State<Gateway>, request: Request) -> Result<Listing, Error> {
+    receive(&gateway, request).await.map_err(plain_error)
 }
 
-async fn receive(gateway: &Gateway, request: Request) -> Result<Vec<Value>, Status> {
+async fn receive(gateway: &Gateway, request: Request) -> Result<Listing, Status> {
     let (head, body) = request.into_parts();
     let (visit, path) = admit(gateway, &head, "write").await?;
     let (source, text) = (Source::new(body), |name| head.headers.get(name)?.to_str().ok());
@@ -57,12 +54,8 @@ async fn receive(gateway: &Gateway, request: Request) -> Result<Vec<Value>, Stat
             )));
         }
     };
-    let mut upload = Upload {
-        visit,
-        metadata: metadata_of(&head.headers)?,
-        written: Vec::new(),
-        answer_bytes: 0,
-    };
+    let mut upload =
+        Upload { visit, metadata: metadata_of(&head.headers)?, written: Listing::bare() };
     if !text(CONTENT_TYPE).is_some_and(|kind| kind.starts_with("multipart/")) {
         upload.write(&path, pieces).await?;
         return Ok(upload.written);
@@ -73,7 +66,7 @@ async fn receive(gateway: &Gateway, request: Request) -> Result<Vec<Value>, Stat
             upload.write(if path.is_empty() { &file } else { &path }, contents).await?;
         }
     }
-    require(!upload.written.is_empty(), || "the form has no field called `file`".into())?;
+    require(upload.written.count() > 0, || "the form has no field called `file`".into())?;
     Ok(upload.written)
 }
 
@@ -95,11 +88,9 @@ impl Upload {
         path: &str,
         mut contents: impl Stream<Item = Result<Bytes, Status>> + Unpin,
     ) -> Result<(), Status> {
-        require(self.written.len() < MAX_FILES && self.answer_bytes < MAX_ANSWER_BYTES, || {
-            format!(
-                "a form has at most {MAX_FILES} files, and the first {} were written",
-                self.written.len()
-            )
+        let count = self.written.count();
+        require(count < MAX_FILES && self.written.has_room(), || {
+            format!("a form has at most {MAX_FILES} files, and the first {count} were written")
         })?;
         let command = Operation::command(&self.visit, &["write", named(path)?]).await?;
         let command = Command { stream_stdin: true, timeout_ms: TIMEOUT_MS, ..command };
@@ -123,8 +114,7 @@ impl Upload {
         let Entry { name, path, .. } = writer.finish().await?.try_into()?;
         let metadata = &self.metadata.metadata;
         let written = json!({"name": name, "type": "file", "path": path, "metadata": metadata});
-        self.answer_bytes += written.to_string().len();
-        self.written.push(written);
+        self.written.add(&written);
         Ok(())
     }
 }

@@ -22,8 +22,9 @@ use tonic::Status;
 
 use super::attachment::Attachment;
 use super::connect::{Answer, Patience, Refusal, Unary, only_message};
-use super::filesystem::{Entry, Listing};
+use super::filesystem::Entry;
 use super::input::Sender;
+use super::listing::Listing;
 use super::operation::{Operation, garbled};
 use super::process::Process;
 use super::visit::Visit;
