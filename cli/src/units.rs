@@ -11,7 +11,8 @@ use mayfly_proto::{saturate, unix_ms};
 
 /// `512M`, `512MiB`, `1.5G`, or a bare count of bytes. Every unit is a power of 1024.
 pub fn bytes(text: &str) -> Result<u64> {
-    let size = parse_size::Config::new().with_binary().parse_size(text).ok();
+    let binary = parse_size::Config::new().with_binary();
+    let size = short(text).and_then(|text| binary.parse_size(text).ok());
     let size =
         size.with_context(|| format!("{text:?} is not a size; write one like 512M or 2G"))?;
     ensure!(size > 0, "a size must be more than zero");
@@ -34,7 +35,7 @@ pub fn mebibytes(text: &str) -> Result<u64> {
 
 /// `30s`, `500ms` or `1m30s`.
 pub fn duration(text: &str) -> Result<Duration> {
-    let parsed = humantime::parse_duration(text).ok();
+    let parsed = any_duration(text);
     let too_short = parsed.is_some_and(|duration| duration < Duration::from_millis(1));
     ensure!(!too_short, "a duration must be 1ms or more");
     ensure!(!is_bare_number(text), "{text} needs a unit, such as {text}s or {text}m");
@@ -43,8 +44,8 @@ pub fn duration(text: &str) -> Result<Duration> {
 
 /// For a wait that may be left out.
 pub fn duration_or_zero(text: &str) -> Result<Duration> {
-    match humantime::parse_duration(text) {
-        Ok(Duration::ZERO) => Ok(Duration::ZERO),
+    match any_duration(text) {
+        Some(Duration::ZERO) => Ok(Duration::ZERO),
         _ => duration(text),
     }
 }
@@ -112,6 +113,15 @@ pub fn show_duration(ms: u64) -> String {
     humantime::format_duration(Duration::from_secs(ms.div_ceil(1000))).to_string()
 }
 
+fn any_duration(text: &str) -> Option<Duration> {
+    humantime::parse_duration(short(text)?).ok()
+}
+
+/// Both libraries can overflow, and panic, on an amount at the very end of a `u64`.
+fn short(text: &str) -> Option<&str> {
+    (text.bytes().filter(u8::is_ascii_digit).count() <= u64::MAX.ilog10() as usize).then_some(text)
+}
+
 fn is_bare_number(text: &str) -> bool {
     text.trim_end().ends_with(|last: char| last.is_ascii_digit() || last == '.')
         && !text.contains(char::is_alphabetic)
@@ -160,8 +170,10 @@ mod tests {
         assert!(refusal(bytes_a_second("10Mbps")).contains("bytes a second"));
         assert!(refusal(duration("30")).contains("30s"));
         assert!(refusal(duration("0s")).contains("1ms or more"));
+        let endless = "18446744073709551615s 1000ms";
+        assert!(refusal(duration_or_zero(endless)).contains("not a duration"));
         assert!(refusal(duration("10us")).contains("1ms or more"));
-        for text in ["", "-1G", "lots", "99999999999999T"] {
+        for text in ["", "-1G", "lots", "99999999999999T", "184467440737095516155"] {
             assert!(refusal(bytes(text)).contains("not a size"), "{text}");
         }
     }
