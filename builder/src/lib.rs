@@ -23,6 +23,11 @@ pub use package::LocalPackage;
 /// Makes a file with no name, on a disk that has room for a layer.
 pub type Scratch = fn() -> anyhow::Result<std::fs::File>;
 
+/// Not /tmp, which is often held in memory.
+pub fn scratch_folder() -> std::ffi::OsString {
+    std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into())
+}
+
 async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {

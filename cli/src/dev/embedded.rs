@@ -10,7 +10,6 @@ use tempfile::TempDir;
 use super::fleet::{Fleet, Shape};
 use super::host::prepare_host;
 use crate::daemon::upstream::UpstreamOptions;
-use crate::files;
 
 const PREFIX: &str = "mayfly-run-";
 
@@ -32,7 +31,7 @@ pub struct Embedded {
 
 impl Embedded {
     pub fn new() -> Result<Self> {
-        let parent = files::scratch_folder();
+        let parent = mayfly_builder::scratch_folder();
         fs::read_dir(&parent)?.flatten().for_each(|entry| drop(remove_if_abandoned(&entry)));
         let dir = TempDir::with_prefix_in(PREFIX, parent)?;
         let lock = File::open(&dir)?;

@@ -13,6 +13,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
+use mayfly_builder::scratch_folder;
 
 pub use download::Download;
 pub use gather::Gathered;
@@ -69,11 +70,6 @@ pub fn scratch() -> Result<File> {
     let folder = scratch_folder();
     let file = tempfile::tempfile_in(folder).or_else(|_| tempfile::tempfile());
     file.context("can't make a temporary file; set TMPDIR")
-}
-
-/// Not /tmp, which is often held in memory.
-pub fn scratch_folder() -> std::ffi::OsString {
-    std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into())
 }
 
 fn last_name(path: &str) -> &str {
