@@ -19,6 +19,7 @@ mod regions;
 mod rollouts;
 mod run;
 mod sandboxes;
+mod secrets;
 mod service;
 mod settings;
 mod singles;

@@ -83,6 +83,15 @@ impl Gateway {
         })
     }
 
+    pub async fn live_sandbox(&self, caller: &Caller, id: &str) -> Result<Sandbox, Status> {
+        match self.look_at(caller, id).await? {
+            Found::Live(sandbox) => Ok(sandbox),
+            Found::Finished(ended) => {
+                Err(has_ended(id, ended.result.unwrap_or_default().exit.as_ref()))
+            }
+        }
+    }
+
     /// The record of a sandbox that has not ended.
     pub async fn record_of(&self, caller: &Caller, id: &str) -> Result<Single, Status> {
         match self.scheduler.find(&caller.tenant, id, |_, single| single.clone()).await? {

@@ -9,7 +9,8 @@ use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::format::tour_change::Change;
 use tonic::{Code, Status};
 
-use super::{resolved, tour_op};
+use super::plan::resolved;
+use super::tour_op;
 use crate::Gateway;
 
 impl Gateway {

@@ -5,7 +5,6 @@ use mayfly_proto::egress::Rules;
 use mayfly_proto::public::settings::Exposure;
 use mayfly_proto::public::{SetEgressRequest, Settings};
 use mayfly_proto::types::Egress;
-use mayfly_proto::unix_ms;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -83,9 +82,7 @@ impl Outward {
         let mut egress = Egress { allow, ..Egress::default() };
         if !secrets.is_empty() {
             // So that a request which is bound to be refused stores nothing.
-            let objection = gateway.scheduler.state().records.tenants[&caller.tenant]
-                .egress_objection(&egress, unix_ms());
-            objection.map_or(Ok(()), |why| Err(Error::new(StatusCode::FORBIDDEN, why)))?;
+            gateway.require_granted(caller, &egress)?;
         }
         for (secret, value) in secrets {
             let (scheduler, tenant) = (&gateway.scheduler, caller.tenant.clone());

@@ -9,8 +9,6 @@ use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use mayfly_builder::{Delegated, Guard, Image, Login, Reference};
 use mayfly_proto::egress::{Destination, Reach, Rules, closed_range, host_name};
-use mayfly_proto::public::Privilege;
-use mayfly_proto::unix_ms;
 use mayfly_proto::wire::Routing;
 use mayfly_scheduler::format::Note;
 use mayfly_scheduler::format::command::Op;
@@ -78,9 +76,7 @@ impl Ceiling {
     /// What a task would have that asked for just this host. The grant is read anew each time.
     fn reach(&self, host: &str, port: u16) -> Result<Reach> {
         self.gateway.still_allowed(&self.caller)?;
-        let state = self.gateway.scheduler.state();
-        let grant = state.records.tenants[&self.caller.tenant].grant(Privilege::Egress, unix_ms());
-        let ceiling = Rules::of(grant.map_or(&[], |grant| &grant.allow));
+        let ceiling = Rules::of(&self.gateway.egress_grant(&self.caller).allow);
         Ok(Reach { own: Rules::of(&[format!("{host}:{port}")]), ceiling })
     }
 
