@@ -33,6 +33,11 @@ pub fn is_busy(status: &Status) -> bool {
     status.code() == Code::Unavailable && status.source().is_none()
 }
 
+/// The link may be to blame, and not whatever was called.
+pub fn may_be_the_link(status: &Status) -> bool {
+    matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled)
+}
+
 pub fn is_paused(id: &str) -> Status {
     Status::failed_precondition(format!("{id} is paused; `mayfly sandbox resume {id}` wakes it"))
 }

@@ -3,17 +3,17 @@
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use mayfly_proto::fleet::EvidenceOf;
-use mayfly_proto::limits::MAX_EVIDENCE;
-use mayfly_proto::limits::{Invalid, MAX_REASON_BYTES, require};
+use mayfly_proto::limits::{Invalid, MAX_EVIDENCE, MAX_REASON_BYTES, require};
 use mayfly_proto::public::{QuarantineRequest, Sandbox, SandboxState, Scope};
 use mayfly_proto::types::BlobPiece;
 use mayfly_scheduler::format::Stop;
 use mayfly_scheduler::format::command::Op;
 use tokio::time::timeout;
-use tonic::{Code, Response, Status};
+use tonic::{Response, Status};
 
 use crate::Gateway;
 use crate::auth::Caller;
+use crate::calls::may_be_the_link;
 use crate::run::EXEC_PATIENCE;
 use crate::workers::Target;
 
@@ -36,9 +36,7 @@ async fn ask<T>(
 ) -> Result<T, Status> {
     match timeout(EXEC_PATIENCE, call).await {
         Ok(Ok(answer)) => Ok(answer.into_inner()),
-        Ok(Err(status))
-            if !matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled) =>
-        {
+        Ok(Err(status)) if !may_be_the_link(&status) => {
             Err(Status::new(status.code(), format!("{}: {}", kept.worker, status.message())))
         }
         _ => Err(out_of_reach(kept)),

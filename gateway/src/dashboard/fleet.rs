@@ -31,11 +31,15 @@ fn counted<T: Ord>(names: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
     counts
 }
 
+fn warm(node: &Node) -> u64 {
+    node.pools.iter().map(|pool| u64::from(pool.ready)).sum()
+}
+
 fn node(node: &Node) -> Value {
     let worker = |info: &WorkerInfo| {
         let facts = json!({
             "vms": node.sandboxes,
-            "warm": node.pools.iter().map(|pool| u64::from(pool.ready)).sum::<u64>(),
+            "warm": warm(node),
             "isolation": info.isolation().name(),
             "kernel": info.kernel,
             "labels": info.labels,
@@ -158,7 +162,7 @@ impl Dashboard {
             "total": all.len(),
             "page": PAGE,
             "states": counted(workers().map(|(node, _)| &node.state)),
-            "warm": all.iter().flat_map(|node| &node.pools).map(|pool| u64::from(pool.ready)).sum::<u64>(),
+            "warm": all.iter().map(warm).sum::<u64>(),
             "pools": pools(&all),
         });
         Ok(merged(page, load(used, capacity)))

@@ -6,7 +6,7 @@ use hyper::header::{COOKIE, HeaderMap, HeaderName, HeaderValue, ORIGIN, REFERER,
 use crate::e2b::auth::{KEY_HEADER, Token};
 use crate::e2b::{ID_HEADER, PORT_HEADER, e2b_key};
 
-pub const HEADER: &str = "mayfly-token";
+const HEADER: &str = "mayfly-token";
 /// Of the query parameter, and of the cookie.
 const NAME: &str = "mayfly_token";
 

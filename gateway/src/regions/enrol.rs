@@ -12,11 +12,12 @@ use mayfly_scheduler::Scheduler;
 use mayfly_scheduler::format::RegionAddress;
 use mayfly_scheduler::format::region_change::Change;
 use tokio::time::sleep;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::Link;
 use super::greeting::op;
 use super::neighbour::patiently;
+use crate::calls::may_be_the_link;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const JOIN_PATIENCE: Duration = Duration::from_secs(30);
@@ -84,10 +85,8 @@ pub(super) async fn join(scheduler: &Scheduler, token: Option<&str>) -> Result<(
             let Err(refusal) = ask(&transport, &home.name, address, request.clone()).await else {
                 break;
             };
-            let passing =
-                matches!(refusal.code(), Code::Unavailable | Code::Unknown | Code::Cancelled);
             ensure!(
-                passing && began.elapsed() < JOIN_PATIENCE,
+                may_be_the_link(&refusal) && began.elapsed() < JOIN_PATIENCE,
                 "can't join the home through {address}: {}",
                 refusal.message()
             );

@@ -52,7 +52,7 @@ impl From<SendError> for Status {
 }
 
 /// The innermost, which is the one that says what happened.
-pub(super) fn cause<'a>(error: &'a (dyn Error + 'static)) -> impl fmt::Display + 'a {
+fn cause<'a>(error: &'a (dyn Error + 'static)) -> impl fmt::Display + 'a {
     std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error)
 }
 

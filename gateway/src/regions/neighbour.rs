@@ -27,7 +27,7 @@ use super::{Link, Presence, greeting};
 
 const GREETING_INTERVAL: Duration = Duration::from_millis(500);
 /// For a connection, and for a greeting. Both take a few round trips of the longest route on Earth.
-pub(super) const PATIENCE: Duration = Duration::from_secs(3);
+const PATIENCE: Duration = Duration::from_secs(3);
 
 pub(super) struct Neighbour {
     pub name: Arc<str>,

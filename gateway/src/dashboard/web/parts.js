@@ -160,7 +160,7 @@ export function choices(name, options) {
  * @param {Child} summary
  * @param {[label: string, from: string | number | null][]} steps those with a null lead nowhere
  */
-export function pager(summary, steps) {
+function pager(summary, steps) {
   if (steps.every(([, from]) => from === null)) return null;
   const step = (/** @type {[string, string | number | null]} */ [label, from]) =>
     h("a", { class: "button", href: from !== null && within({ from }) }, label);

@@ -9,7 +9,7 @@ use tonic::{Code, Status};
 /// The SDKs look for these words.
 const NOT_FOUND: &str = "was not found";
 const CANNOT_RUN: i32 = 126;
-const SIGKILL: i32 = 9;
+pub const SIGKILL: i32 = 9;
 
 pub fn gone(id: &str, why: &str) -> Status {
     Status::unavailable(format!("the sandbox {id} {NOT_FOUND}: {why}"))

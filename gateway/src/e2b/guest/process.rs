@@ -21,7 +21,7 @@ use tonic::Status;
 
 use super::attachment::{Attachment, Heard};
 use super::connect::{Answer, Patience, Unary, only_message};
-use super::outcome::{End, judge};
+use super::outcome::{End, SIGKILL, judge};
 use super::visit::Visit;
 use crate::e2b::wire::Json;
 use crate::settings::variables;
@@ -31,7 +31,6 @@ const MAX_OUTPUT_BYTES: u64 = 1024 * MIB;
 /// One command may start all that the sandbox runs, as a shell or a daemon does.
 const MAX_PROCESSES: u32 = 8192;
 const FIRST_WORDS_BYTES: usize = 1024;
-const SIGKILL: i32 = 9;
 const SIGTERM: i32 = 15;
 /// How long a caller that has killed a process waits for it to be gone.
 const DYING_TIME: Duration = Duration::from_secs(5);
@@ -260,10 +259,7 @@ pub async fn list(visit: Visit, _: Unary<Value>) -> Answer {
 async fn nudge(visit: &Visit, process: &Process, nudge: Nudge) -> Result<(), Status> {
     let (command, nudge) =
         (Some(visit.reference(&process.info.id)), Some(types::Nudge { nudge: Some(nudge) }));
-    match visit.gateway.nudge(&visit.caller, NudgeRequest { command, nudge }).await {
-        Err(status) => Err(visit.explain(status).await),
-        done => done,
-    }
+    visit.explained(visit.gateway.nudge(&visit.caller, NudgeRequest { command, nudge }).await).await
 }
 
 pub async fn update(visit: Visit, Unary(request): Unary<UpdateRequest>) -> Answer {

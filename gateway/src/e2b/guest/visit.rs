@@ -78,20 +78,14 @@ impl Visit {
                     state.records.singles.get(&self.id).ok_or_else(|| Status::not_found(""))?;
                 Ok(single.spec().template == DEFAULT_TEMPLATE)
             });
-            match is_base.await {
-                Ok(is_base) => user.extend(is_base.then_some(BASE_USER)),
-                Err(status) => return Err(self.explain(status).await),
-            }
+            user.extend(self.explained(is_base.await).await?.then_some(BASE_USER));
         }
         Ok(Command { argv, user, from_home: true, ..Command::default() })
     }
 
     pub async fn find(&self, query: ProcessQuery) -> Result<Vec<Process>, Status> {
         self.gateway.scheduler.barrier().await?;
-        match self.gateway.find_processes(&self.caller, &self.id, query).await {
-            Err(status) => Err(self.explain(status).await),
-            found => found,
-        }
+        self.explained(self.gateway.find_processes(&self.caller, &self.id, query).await).await
     }
 
     pub async fn require_running(&self) -> Result<(), Status> {
@@ -109,6 +103,13 @@ impl Visit {
                 Err(gone(&self.id, "there is no such sandbox"))
             }
             stage => stage.map(drop),
+        }
+    }
+
+    pub async fn explained<T>(&self, outcome: Result<T, Status>) -> Result<T, Status> {
+        match outcome {
+            Err(status) => Err(self.explain(status).await),
+            done => done,
         }
     }
 

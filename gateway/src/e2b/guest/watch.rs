@@ -142,8 +142,7 @@ async fn changes_of(visit: &Visit, info: CommandInfo) -> Result<Listing, Status>
 }
 
 pub async fn remove(visit: Visit, Unary(watcher): Unary<Watcher>) -> Answer {
-    if let Err(status) = visit.discard(&watcher.find(&visit).await?.id).await {
-        return Err(visit.explain(status).await.into());
-    }
+    let id = watcher.find(&visit).await?.id;
+    visit.explained(visit.discard(&id).await).await?;
     Ok(Json(json!({})))
 }

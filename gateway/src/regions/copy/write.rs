@@ -10,11 +10,12 @@ use mayfly_scheduler::format::Lane;
 use mayfly_scheduler::format::command::Op;
 use mayfly_scheduler::state::Item;
 use tokio::time::timeout;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::page_of;
 use crate::Gateway;
 use crate::auth::Caller;
+use crate::calls::may_be_the_link;
 
 /// How long a caller waits for the regions that answer. They go on copying after that.
 fn patience(lane: Lane) -> Duration {
@@ -95,13 +96,14 @@ impl Gateway {
                 status.message()
             ))
         })?;
-        let page = client.write(request).await.map_err(|status| match status.code() {
-            Code::Unavailable | Code::Unknown | Code::Cancelled => Status::unavailable(format!(
-                "the home region, {home}, has not confirmed this change: {}",
-                status.message()
-            )),
-            _ => status,
-        })?;
+        let page =
+            client.write(request).await.map_err(|status| match may_be_the_link(&status) {
+                true => Status::unavailable(format!(
+                    "the home region, {home}, has not confirmed this change: {}",
+                    status.message()
+                )),
+                false => status,
+            })?;
         self.take_in(&home, page.into_inner()).await.map(drop)
     }
 }

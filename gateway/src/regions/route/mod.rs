@@ -12,7 +12,6 @@ mod forward;
 mod grpc;
 mod rest;
 
-pub use self::forward::unsent;
 use std::ops::ControlFlow;
 
 use hyper::{HeaderMap, Request, Response};
@@ -22,7 +21,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 pub use self::choice::Promises;
-pub use self::forward::Arrival;
+pub use self::forward::{Arrival, unsent};
 pub use self::rest::{REGION_PARAMETER, require_wished};
 use crate::Gateway;
 use crate::listener::is_grpc;

@@ -15,7 +15,7 @@ export const tagsOf = ({ tags }) =>
  * @param {Sandbox[]} sandboxes
  * @param {string} otherwise
  */
-export const sandboxTable = (sandboxes, otherwise) =>
+const sandboxTable = (sandboxes, otherwise) =>
   table(
     sandboxes,
     [

@@ -51,9 +51,7 @@ impl<'a> Sender<'a> {
             self.next.data = data.split_to(data.len().min(MAX_FEED_BYTES));
             self.next.more = more || !data.is_empty();
             let Visit { gateway, caller, id, .. } = self.visit;
-            if let Err(status) = gateway.feed(caller, id, &self.next).await {
-                return Err(self.visit.explain(status).await);
-            }
+            self.visit.explained(gateway.feed(caller, id, &self.next).await).await?;
             self.next.number += 1;
             if data.is_empty() {
                 return Ok(());
