@@ -69,11 +69,7 @@ impl From<RegionInfo> for RegionRow {
     fn from(region: RegionInfo) -> Self {
         let RegionInfo { reachable, is_local, workers, queued, .. } = region;
         Self {
-            state: match (reachable, region.has_leader) {
-                (true, true) => "ready",
-                (true, false) => "leaderless",
-                (false, _) => "unreachable",
-            },
+            state: region.state_name(),
             round_trip_ms: (reachable && !is_local).then(|| region.round_trip_us.div_ceil(1000)),
             load: region.free.map(|free| Load {
                 workers,

@@ -103,3 +103,28 @@ impl crate::public::Privilege {
         }
     }
 }
+
+#[cfg(feature = "host")]
+impl crate::public::RegionInfo {
+    pub fn state_name(&self) -> &'static str {
+        match (self.reachable, self.has_leader) {
+            (true, true) => "ready",
+            (true, false) => "leaderless",
+            (false, _) => "unreachable",
+        }
+    }
+}
+
+#[cfg(feature = "host")]
+impl crate::public::Batch {
+    pub fn state_name(&self) -> &'static str {
+        match (self.cancelled, self.done == self.tasks) {
+            (true, true) => "cancelled",
+            (true, false) => "cancelling",
+            (false, true) => "done",
+            (false, false) if !self.stuck.is_empty() => "stuck",
+            (false, false) if self.received < self.tasks => "receiving",
+            (false, false) => "running",
+        }
+    }
+}

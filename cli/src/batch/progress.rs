@@ -99,14 +99,7 @@ pub struct BatchRow {
 impl From<Batch> for BatchRow {
     fn from(batch: Batch) -> Self {
         let (per_second, left_ms) = pace(&Batch::default(), &batch);
-        let state = match (batch.cancelled, batch.done == batch.tasks) {
-            (true, true) => "cancelled",
-            (true, false) => "cancelling",
-            (false, true) => "done",
-            (false, false) if !batch.stuck.is_empty() => "stuck",
-            (false, false) if batch.received < batch.tasks => "receiving",
-            (false, false) => "running",
-        };
+        let state = batch.state_name();
         let stuck_because = Some(batch.stuck.clone()).filter(|reason| !reason.is_empty());
         let created = show_time(batch.created_unix_ms);
         let Batch { id, tasks, received, running, done, outcomes, priority, elapsed_ms, .. } =

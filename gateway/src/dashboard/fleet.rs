@@ -66,15 +66,10 @@ fn pools(nodes: &[Node]) -> Vec<Value> {
 }
 
 fn region(region: RegionInfo) -> Value {
-    let state = match region {
-        RegionInfo { reachable: false, .. } => "unreachable",
-        RegionInfo { has_leader: false, .. } => "leaderless",
-        _ => "ready",
-    };
     let free = region.free.unwrap_or_default();
     json!({
         "name": region.name,
-        "state": state,
+        "state": region.state_name(),
         "is_home": region.is_home,
         "is_local": region.is_local,
         "trouble": region.trouble,

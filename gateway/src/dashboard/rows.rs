@@ -78,16 +78,9 @@ pub fn result(result: &RunResult) -> Value {
 }
 
 pub fn batch(batch: &Batch) -> Value {
-    let state = match batch {
-        Batch { cancelled: true, .. } => "cancelled",
-        _ if batch.done == batch.tasks => "done",
-        _ if !batch.stuck.is_empty() => "stuck",
-        _ if batch.done == batch.received => "uploading",
-        _ => "running",
-    };
     json!({
         "id": batch.id,
-        "state": state,
+        "state": batch.state_name(),
         "tasks": batch.tasks,
         "received": batch.received,
         "running": batch.running,

@@ -16,7 +16,7 @@ import { count, mebibytes } from "./units.js";
 
 const TONES = {
   good: ["exited", "ready", "leader", "done"],
-  busy: ["running", "starting", "upgrading", "draining", "uploading", "learner"],
+  busy: ["running", "starting", "upgrading", "draining", "receiving", "learner"],
   warn: ["timeout", "oom", "cordoned", "paused", "leaving", "rolling_back", "rolled_back", "stuck", "medium", "kill"],
   bad: [
     "failed",
