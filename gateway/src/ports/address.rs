@@ -82,4 +82,16 @@ mod tests {
         assert_eq!(address("api.fleet.test", &headers[..1]).unwrap().port, GUEST_PORT);
         assert_eq!(address("api.fleet.test", &[(ID_HEADER, "s2"), (PORT_HEADER, "0")]), None);
     }
+
+    #[test]
+    fn a_mangled_host_names_a_port_only_in_its_one_spelling() {
+        let of = |authority: &Authority| Address::of(authority, &HeaderMap::new(), "fleet.test");
+        mayfly_fuzz::fuzz(5000, &["80-s1.fleet.test", "49999-B1-2-eu.Fleet.test:7070"], |input| {
+            let Ok(authority) = Authority::try_from(input) else { return };
+            let Some(address) = of(&authority) else { return };
+            let spelled = format!("{}-{}.fleet.test", address.port, address.id);
+            assert_eq!(authority.host().to_ascii_lowercase(), spelled);
+            assert_eq!(of(&address.host.parse().unwrap()), Some(address));
+        });
+    }
 }

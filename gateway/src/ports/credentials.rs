@@ -205,4 +205,15 @@ mod tests {
         confine_cookies(&mut sent);
         assert_eq!(sent, headers(&[("set-cookie", "domain=1; Path=/")]));
     }
+
+    #[test]
+    fn no_token_is_left_in_a_mangled_cookie_or_query() {
+        let samples = ["x=1; mayfly_token=c;mayfly_token =d", "/p?q=1&mayfly_token=b&mayfly_token"];
+        mayfly_fuzz::fuzz(2000, &samples, |input| {
+            let cookie = HeaderValue::from_bytes(input).map(|value| (COOKIE, value));
+            let (mut sent, mut target) = (HeaderMap::from_iter(cookie), text(input));
+            Credentials::take(&mut sent, &mut target, "http://own");
+            assert_eq!(Credentials::take(&mut sent, &mut target, "http://own").all().count(), 0);
+        });
+    }
 }

@@ -203,6 +203,8 @@ impl Patience {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
 
     #[tokio::test]
@@ -217,5 +219,25 @@ mod tests {
         let last = source.read(1000).await.unwrap();
         assert_eq!(last[0], END_OF_STREAM);
         assert_eq!(parse::<Value>(&last[5..]).unwrap()["error"]["code"], "deadline_exceeded");
+    }
+
+    async fn check_stream(input: &[u8]) {
+        let (mut source, mut rest) = (Source::new(input.to_vec().into()), input);
+        while let Ok(Some(length)) = next_length(&mut source).await {
+            let (prefix, after) = rest.split_at(5);
+            assert_eq!(prefix, [&[0][..], &u32::try_from(length).unwrap().to_be_bytes()].concat());
+            let (text, after) = after.split_at(length.min(after.len()));
+            let message = read_message::<Value>(&mut source, length).await;
+            assert_eq!(message.ok(), serde_json::from_slice::<Value>(text).ok());
+            rest = after;
+        }
+        assert!(rest.len() < 5 || rest[0] != 0, "a whole prefix was refused");
+    }
+
+    #[tokio::test]
+    async fn a_mangled_stream_is_cut_only_where_its_prefixes_say() {
+        let messages = [json!({"start": {"process": {"pid": 7}}}), json!({"keepalive": {}})];
+        let samples = [messages.map(|message| envelope(0, &message)).concat()];
+        mayfly_fuzz::fuzz(2000, &samples, |input| check_stream(input).now_or_never().unwrap());
     }
 }

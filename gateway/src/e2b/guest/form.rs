@@ -139,4 +139,25 @@ mod tests {
         let refusal = form.next_field().await.err().unwrap();
         assert!(refusal.message().contains("between its files"), "{refusal}");
     }
+
+    async fn check_form(input: &[u8]) -> Result<(), Status> {
+        let pieces = Vec::from_iter(input.chunks(16).map(Bytes::copy_from_slice));
+        let (mut form, mut rest) = (form_of(pieces.into_iter()).await, input);
+        while let Some((_, _, contents)) = form.next_field().await? {
+            let contents = contents.try_collect::<Vec<_>>().await?.concat();
+            let start = (0..=rest.len()).find(|&start| rest[start..].starts_with(&contents));
+            rest = &rest[start.expect("the form does not hold that") + contents.len()..];
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_mangled_form_gives_only_its_own_bytes_or_is_refused() {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        mayfly_fuzz::fuzz(1000, &[format!("{FILE}{FILE}--b--\r\n")], |input| {
+            if let Err(refusal) = runtime.block_on(check_form(input)) {
+                assert_eq!(refusal.code(), tonic::Code::InvalidArgument);
+            }
+        });
+    }
 }

@@ -178,20 +178,51 @@ impl Gateway {
 
 #[cfg(test)]
 mod tests {
-    use mayfly_proto::public::{AddTasksRequest, BatchTask};
+    use futures_util::FutureExt;
+    use mayfly_proto::public::{AddTasksRequest, BatchTask, Open};
+    use mayfly_proto::types::CommandRef;
 
     use super::*;
+
+    fn framed(message: &[u8]) -> Vec<u8> {
+        let length = u32::try_from(message.len()).unwrap().to_be_bytes();
+        [&[0][..], &length, message, b"the next"].concat()
+    }
+
+    fn in_pieces(whole: &[u8], size: usize) -> Body {
+        let piece = |piece| Ok::<_, Status>(Frame::data(Bytes::copy_from_slice(piece)));
+        Body::new(StreamBody::new(stream::iter(Vec::from_iter(whole.chunks(size).map(piece)))))
+    }
+
+    #[test]
+    fn a_mangled_call_is_passed_on_whole_and_names_only_an_id_that_it_holds() {
+        let command = CommandRef { sandbox_id: "s1-eu".into(), command_id: "main".into() };
+        let open = Open { target: Some(Target::Attach(command)), from: None };
+        let samples = [
+            framed(&RunFrame { frame: Some(run_frame::Frame::Open(open)) }.encode_to_vec()),
+            framed(&SandboxRequest { id: "s2-us".into() }.encode_to_vec()),
+        ];
+        mayfly_fuzz::fuzz(2000, &samples, |input| {
+            let mut body = in_pieces(input, 3);
+            let read = read_ahead(&mut body).now_or_never().unwrap().unwrap();
+            let message = first_message(&read);
+            assert_eq!(message, first_message(&Bytes::copy_from_slice(input)));
+            for method in ["Run", "CreateSandbox", "Nudge", "Tunnel", "ReadAudit", "Cancel"] {
+                let id = message.clone().and_then(nature(method).0.unwrap()).unwrap_or_default();
+                assert!(String::from_utf8_lossy(input).contains(&id), "{method}: {id:?}");
+            }
+            let passed_on = put_back(read, body).collect().now_or_never().unwrap().unwrap();
+            assert_eq!(passed_on.to_bytes(), input);
+        });
+    }
 
     #[tokio::test]
     async fn the_first_message_is_found_however_it_is_cut_and_nothing_is_lost() {
         let tasks = vec![BatchTask::default(); 3];
         let message = AddTasksRequest { id: "b1-eu".into(), first: 7, tasks }.encode_to_vec();
-        let length = u32::try_from(message.len()).unwrap().to_be_bytes();
-        let whole = [&[0][..], &length, &message, b"the next"].concat();
+        let whole = framed(&message);
         for size in 1..=whole.len() {
-            let piece = |piece| Ok::<_, Status>(Frame::data(Bytes::copy_from_slice(piece)));
-            let pieces = Vec::from_iter(whole.chunks(size).map(piece));
-            let mut body = Body::new(StreamBody::new(stream::iter(pieces)));
+            let mut body = in_pieces(&whole, size);
             let read = read_ahead(&mut body).await.unwrap();
             assert_eq!(
                 first_message(&read).and_then(nature("AddTasks").0.unwrap()).unwrap(),
