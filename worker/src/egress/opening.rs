@@ -20,13 +20,8 @@ pub fn classify(bytes: &[u8]) -> Opening {
     match bytes {
         [0x14..=0x17] => return Opening::Undecided,
         [0x14..=0x17, 3, ..] => {
-            let (mut acceptor, mut rest) = (rustls::server::Acceptor::default(), bytes);
-            while !rest.is_empty() && acceptor.read_tls(&mut rest).is_ok() {}
-            return match acceptor.accept() {
-                Ok(Some(hello)) => Opening::Tls(hello.client_hello().server_name().map(Into::into)),
-                Ok(None) if !is_long => Opening::Undecided,
-                _ => Opening::Tls(None),
-            };
+            let unfinished = if is_long { Opening::Tls(None) } else { Opening::Undecided };
+            return handshake(bytes).unwrap_or(unfinished);
         }
         _ => {}
     }
@@ -53,6 +48,22 @@ pub fn classify(bytes: &[u8]) -> Opening {
         }
     };
     if is_http { Opening::Http } else { Opening::Other }
+}
+
+/// `None` if more of it is to come.
+fn handshake(mut bytes: &[u8]) -> Option<Opening> {
+    let mut acceptor = rustls::server::Acceptor::default();
+    // rustls takes no more than one record until it has been asked what that holds.
+    while !bytes.is_empty() {
+        match acceptor.read_tls(&mut bytes).map(|_| acceptor.accept()) {
+            Ok(Ok(None)) => {}
+            Ok(Ok(Some(hello))) => {
+                return Some(Opening::Tls(hello.client_hello().server_name().map(Into::into)));
+            }
+            _ => return Some(Opening::Tls(None)),
+        }
+    }
+    None
 }
 
 #[derive(Debug, PartialEq)]
@@ -109,13 +120,18 @@ mod tests {
     use super::*;
 
     fn hello(name: &'static str) -> Vec<u8> {
-        let config = rustls::ClientConfig::builder_with_provider(
+        hello_offering(name, Vec::new())
+    }
+
+    fn hello_offering(name: &'static str, protocols: Vec<Vec<u8>>) -> Vec<u8> {
+        let mut config = rustls::ClientConfig::builder_with_provider(
             rustls::crypto::aws_lc_rs::default_provider().into(),
         )
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_root_certificates(rustls::RootCertStore::empty())
         .with_no_client_auth();
+        config.alpn_protocols = protocols;
         let (mut client, mut bytes) = (
             rustls::ClientConnection::new(Arc::new(config), name.try_into().unwrap()).unwrap(),
             Vec::new(),
@@ -136,6 +152,14 @@ mod tests {
         }
         assert_eq!(classify(&hello("203.0.113.1")), Opening::Tls(None));
         assert_eq!(classify(&[0x16, 3, 1, 0, 4, 9, 0, 0, 0]), Opening::Tls(None));
+    }
+
+    #[test]
+    fn a_handshake_that_is_longer_than_a_record_gives_its_name() {
+        let whole = hello_offering("a.example", (0..150).map(|byte| vec![byte; 200]).collect());
+        assert!(whole.len() > 30_000);
+        assert_eq!(classify(&whole[..whole.len() - 1]), Opening::Undecided);
+        assert_eq!(classify(&whole), Opening::Tls(Some("a.example".into())));
     }
 
     #[test]
