@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::gate::Gate;
 use super::meter::{Counter, Pace};
-use super::uplink::DialFailure;
+use super::proxy::DialFailure;
 use super::{mediator, relay, screen};
 
 /// So that a long connection's bytes are on record before it ends, should the worker die.
@@ -213,14 +213,9 @@ impl Flow {
             if !holds {
                 return self.deny(Tripwire::None, "the policy no longer allows it");
             }
-            if timeout(
-                policy.time_left().unwrap_or_default().min(RECORD_INTERVAL),
-                changes.changed(),
-            )
-            .await
-            .is_err()
-                && self.bytes.each_ref().map(Counter::get) != *recorded
-            {
+            let wait = policy.time_left().unwrap_or_default().min(RECORD_INTERVAL);
+            let is_due = timeout(wait, changes.changed()).await.is_err();
+            if is_due && self.bytes.each_ref().map(Counter::get) != *recorded {
                 self.record_transfer(recorded, String::new());
             }
         }

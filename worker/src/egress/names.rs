@@ -1,20 +1,10 @@
-//! The guest's resolver, and the names that it has given addresses for.
+//! The names that a guest has been given addresses for.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::Ipv4Addr;
 
-use hickory_resolver::proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
-use hickory_resolver::proto::rr::{RData, Record, RecordType};
 use ipnet::Ipv4Net;
-use mayfly_proto::egress::{NOT_ALLOWED, host_name};
-use mayfly_proto::types::sighting::Kind;
-use mayfly_proto::types::{Sighting, Tripwire};
 
-use super::gate::{CLOSED, Gate, NOT_GRANTED};
-
-/// With the longest name, this many still fit in a packet of 512 bytes.
-const MAX_ANSWERS: usize = 12;
-const TTL_SECONDS: u32 = 30;
 const MAX_ADDRESSES: usize = 8192;
 const MAX_NAMES_PER_ADDRESS: usize = 32;
 /// Given out for names that the upstream proxy resolves.
@@ -53,7 +43,7 @@ impl Names {
         }
     }
 
-    fn stand_in_for(&mut self, name: &str) -> Ipv4Addr {
+    pub fn stand_in_for(&mut self, name: &str) -> Ipv4Addr {
         let start = u32::from_le_bytes(
             *blake3::hash(name.as_bytes()).as_bytes().first_chunk().expect("32 bytes"),
         );
@@ -65,84 +55,5 @@ impl Names {
             .expect("most are free");
         self.learn(name, address);
         address
-    }
-}
-
-impl Gate {
-    /// `None` for what is no query.
-    pub(super) async fn answer(&self, packet: &[u8]) -> Option<Vec<u8>> {
-        let Message { metadata: asked, queries, .. } = Message::from_vec(packet).ok()?;
-        let [query] = <[Query; 1]>::try_from(queries).ok().filter(|_| {
-            (asked.message_type, asked.op_code) == (MessageType::Query, OpCode::Query)
-        })?;
-        let mut reply = Message::response(asked.id, OpCode::Query);
-        (reply.metadata.recursion_desired, reply.metadata.recursion_available) =
-            (asked.recursion_desired, true);
-        match self.look_up(&query.name.to_ascii(), query.query_type).await {
-            Ok(addresses) => {
-                let record = |address: Ipv4Addr| {
-                    Record::from_rdata(query.name.clone(), TTL_SECONDS, RData::A(address.into()))
-                };
-                reply.add_answers(addresses.into_iter().map(record));
-            }
-            Err(code) => reply.metadata.response_code = code,
-        }
-        reply.add_query(query).to_vec().ok()
-    }
-
-    /// Nothing of the guest's packet goes upstream: only an allowed name, in lowercase.
-    async fn look_up(&self, asked: &str, kind: RecordType) -> Result<Vec<Ipv4Addr>, ResponseCode> {
-        let (policy, name) = (self.policy(), host_name(asked));
-        let shown = name.as_deref().unwrap_or(asked);
-        let deny = |tripwire, reason: &str| {
-            self.witness.deny(Kind::Lookup, shown, None, tripwire, reason);
-            Err(ResponseCode::NXDomain)
-        };
-        // Many programs ask for their peer's name, and do well without it.
-        if kind == RecordType::PTR && shown.ends_with(".arpa") {
-            return Err(ResponseCode::NXDomain);
-        }
-        let Some(name) = name.as_deref().filter(|name| policy.reach().may_look_up(name)) else {
-            let was_asked_for = name.as_deref().is_some_and(|name| policy.asked_for(name));
-            return deny(Tripwire::Outbound, if was_asked_for { NOT_GRANTED } else { NOT_ALLOWED });
-        };
-        if kind != RecordType::A {
-            return Ok(Vec::new());
-        }
-        let most = policy.limit(|egress| egress.max_lookups);
-        if !self.meter.lookups.take(1, most) {
-            return deny(Tripwire::None, &format!("the VM has used its {most} lookups"));
-        }
-        let mut sighting =
-            Sighting { kind: Kind::Lookup.into(), target: name.into(), ..Sighting::default() };
-        let found = if self.uplink.proxy_resolves {
-            Ok(Vec::new())
-        } else {
-            self.uplink.resolve(name).await
-        };
-        let found = found.map_err(|error| {
-            (sighting.denied, sighting.detail) =
-                (true, format!("the resolver failed: {error:.200}"))
-        });
-        let mut open = Vec::from_iter(
-            self.uplink.proxy_resolves.then(|| self.names.lock().stand_in_for(name)),
-        );
-        for &address in found.iter().flatten().take(MAX_ANSWERS) {
-            if policy.reach().by_name(name, self.uplink.destination(address, None).await) {
-                self.names.lock().learn(name, address);
-                open.push(address);
-            }
-        }
-        // The guest is not told which address that was.
-        if open.is_empty() && found.as_ref().is_ok_and(|found| !found.is_empty()) {
-            return deny(Tripwire::ClosedAddress, CLOSED);
-        }
-        sighting.addresses = open.iter().map(ToString::to_string).collect();
-        self.witness.note(sighting);
-        match found {
-            Err(()) => Err(ResponseCode::ServFail),
-            Ok(_) if open.is_empty() => Err(ResponseCode::NXDomain),
-            Ok(_) => Ok(open),
-        }
     }
 }

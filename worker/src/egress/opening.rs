@@ -237,4 +237,19 @@ mod tests {
             }
         });
     }
+
+    #[test]
+    fn a_mangled_opening_is_judged_alike_wherever_it_is_cut() {
+        let request = b"\r\nPOST /a HTTP/1.1\r\nHost: a.example\r\nContent-Length: 2\r\n\r\nhi";
+        let samples = [request.to_vec(), b"SSH-2.0-x\r\nmore".to_vec(), hello("a.example")];
+        mayfly_fuzz::fuzz(3000, &samples, |whole| {
+            let (opening, head) = (classify(whole), request_head(whole));
+            for start in (1..8).map(|eighths| &whole[..whole.len() * eighths / 8]) {
+                let early = classify(start);
+                assert!(early == Opening::Undecided || early == opening);
+                let early = request_head(start);
+                assert!(!matches!(early, Head::Plain { .. }) || early == head);
+            }
+        });
+    }
 }

@@ -1,30 +1,26 @@
 //! The worker's own side of egress, which all of its VMs share: resolving, dialling, and what is closed.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use anyhow::{Result, ensure};
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::{TokioResolver, system_conf};
 use mayfly_proto::egress::{Destination, closed_range};
 use mayfly_proto::wire::Routing;
 use parking_lot::Mutex;
-use percent_encoding::percent_decode_str;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::fleet::Fleet;
+use super::proxy::{DialFailure, Proxy};
 use super::relay;
 use super::tls::Tls;
 use crate::folder::Folder;
 
 const DIAL_LIMIT: Duration = Duration::from_secs(60);
-const MAX_PROXY_ANSWER: usize = 16 << 10;
 
 #[derive(Default)]
 pub struct EgressSettings {
@@ -35,49 +31,6 @@ pub struct EgressSettings {
     pub proxy_resolves: bool,
     /// In PEM, beside the system's, for checking the hosts that secrets go to.
     pub authorities: Vec<u8>,
-}
-
-/// An HTTP proxy that takes CONNECT.
-#[derive(Clone)]
-pub struct Proxy {
-    host: String,
-    port: u16,
-    /// A header's line, or nothing.
-    credentials: String,
-}
-
-impl FromStr for Proxy {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let url = reqwest::Url::parse(text)
-            .ok()
-            .filter(|url| url.scheme() == "http" && url.path() == "/");
-        let url =
-            url.context("write a proxy as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT")?;
-        let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
-        let encoded = BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&pair)));
-        Ok(Self {
-            host: url.host_str().unwrap_or_default().trim_matches(['[', ']']).into(),
-            port: url.port().unwrap_or(80),
-            credentials: if pair == ":" {
-                String::new()
-            } else {
-                format!("Proxy-Authorization: Basic {encoded}\r\n")
-            },
-        })
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum DialFailure {
-    /// No guest can bring this about.
-    #[error("the worker's upstream proxy is down: {0}")]
-    ProxyDown(io::Error),
-    #[error("the upstream proxy answered {0}")]
-    ProxyRefused(String),
-    #[error(transparent)]
-    Other(#[from] io::Error),
 }
 
 pub struct Uplink {
@@ -139,34 +92,10 @@ impl Uplink {
         name: Option<&str>,
     ) -> Result<TcpStream, DialFailure> {
         let dial = async {
-            let Some(Proxy { host, port, credentials }) = &self.proxy else {
-                return Ok(TcpStream::connect(to).await?);
-            };
+            let Some(proxy) = &self.proxy else { return Ok(TcpStream::connect(to).await?) };
             let target =
                 name.map_or_else(|| to.to_string(), |name| format!("{name}:{}", to.port()));
-            let mut stream = TcpStream::connect((host.as_str(), *port)).await.map_err(|error| {
-                match error.kind() {
-                    ErrorKind::ConnectionRefused
-                    | ErrorKind::HostUnreachable
-                    | ErrorKind::NetworkUnreachable => DialFailure::ProxyDown(error),
-                    _ => error.into(),
-                }
-            })?;
-            stream
-                .write_all(
-                    format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{credentials}\r\n")
-                        .as_bytes(),
-                )
-                .await?;
-            // Byte by byte, since the server's own first words may follow at once.
-            let mut answer = Vec::new();
-            while !answer.ends_with(b"\r\n\r\n") && answer.len() < MAX_PROXY_ANSWER {
-                answer.push(stream.read_u8().await?);
-            }
-            match String::from_utf8_lossy(&answer).split_whitespace().nth(1).unwrap_or_default() {
-                status if status.starts_with('2') => Ok(stream),
-                status => Err(DialFailure::ProxyRefused(format!("{status:.3}"))),
-            }
+            proxy.connect(&target).await
         };
         let stream = timeout(DIAL_LIMIT, dial).await.map_err(io::Error::from)??;
         stream.set_nodelay(true)?;
