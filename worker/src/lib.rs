@@ -2,6 +2,7 @@
 //! what the scheduler assigns.
 
 pub mod agent;
+mod attachment;
 mod blobs;
 mod cache;
 mod daemon;

@@ -9,24 +9,17 @@ use mayfly_proto::fleet::{
     AttachFrame, AttachOpen, Attempt, EvidenceOf, FeedOf, NudgeOf, PeekAt, Peeked, Police,
     ProcessQuery, Processes, SaveRequest, TunnelOf,
 };
-use mayfly_proto::flow::{INPUTS, OUTPUTS, PerStream, QUEUED_CHUNKS};
 use mayfly_proto::limits::MAX_BLOB_PIECE;
 use mayfly_proto::membership::Member;
-use mayfly_proto::types::event::Event as Kind;
-use mayfly_proto::types::{
-    Ack, BlobPiece, CommandList, Empty, Event, Metrics, RunResult, Saved, TunnelFrame,
-};
-use tokio::sync::mpsc;
+use mayfly_proto::types::{BlobPiece, CommandList, Empty, Event, Metrics, Saved, TunnelFrame};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::blobs;
 use crate::node::Node;
 use crate::sandbox::Sandbox;
 use crate::sandbox::spool::Spool;
-
-type Events = mpsc::Sender<Result<Event, Status>>;
+use crate::{attachment, blobs};
 
 pub struct Service {
     pub node: Arc<Node>,
@@ -45,6 +38,14 @@ impl Service {
         sandbox.knows_its_commands().await;
         let is_paused = sandbox.state.borrow().paused.is_some();
         if is_paused { Err(Status::unavailable("the sandbox has paused")) } else { Ok(sandbox) }
+    }
+
+    async fn find_command(
+        &self,
+        attempt: Option<Attempt>,
+        command_id: String,
+    ) -> Result<(Arc<Sandbox>, Arc<Spool>), Status> {
+        self.open(AttachOpen { attempt, command_id, ..AttachOpen::default() }).await
     }
 
     async fn open(&self, open: AttachOpen) -> Result<(Arc<Sandbox>, Arc<Spool>), Status> {
@@ -70,8 +71,7 @@ impl Worker for Service {
     async fn nudge(&self, request: Request<NudgeOf>) -> Result<Response<Empty>, Status> {
         self.member.require_scheduler(&request)?;
         let NudgeOf { attempt, command_id, nudge } = request.into_inner();
-        let (sandbox, spool) =
-            self.open(AttachOpen { attempt, command_id, ..AttachOpen::default() }).await?;
+        let (sandbox, spool) = self.find_command(attempt, command_id).await?;
         sandbox.require_new_agent()?;
         spool.nudge(nudge.unwrap_or_default()).await;
         Ok(Response::new(Empty {}))
@@ -90,8 +90,7 @@ impl Worker for Service {
     async fn peek(&self, request: Request<PeekAt>) -> Result<Response<Peeked>, Status> {
         self.member.require_scheduler(&request)?;
         let PeekAt { attempt, command_id } = request.into_inner();
-        let (_, spool) =
-            self.open(AttachOpen { attempt, command_id, ..AttachOpen::default() }).await?;
+        let (_, spool) = self.find_command(attempt, command_id).await?;
         spool.peek().map(Response::new)
     }
 
@@ -109,8 +108,7 @@ impl Worker for Service {
         let FeedOf { attempt, feed } = request.into_inner();
         let feed = feed.unwrap_or_default();
         let command_id = feed.command_id.clone();
-        let (sandbox, spool) =
-            self.open(AttachOpen { attempt, command_id, ..AttachOpen::default() }).await?;
+        let (sandbox, spool) = self.find_command(attempt, command_id).await?;
         sandbox.feed(&spool, feed).await.map(|()| Response::new(Empty {}))
     }
 
@@ -171,31 +169,8 @@ impl Worker for Service {
         };
         let (from, wants_pid) = (open.from.unwrap_or_default().into(), open.wants_pid);
         let (sandbox, spool) = self.open(open).await?;
-        let breaks = spool.progress.borrow().breaks;
-        let (events, stream) = mpsc::channel(QUEUED_CHUNKS);
         let node = Arc::clone(&self.node);
-        tokio::spawn(async move {
-            spool.attached.send_modify(|count| *count += 1);
-            let mut progress = spool.progress.subscribe();
-            let relayed = async {
-                tokio::try_join!(
-                    listen(frames, &sandbox, &spool),
-                    tell(&node, &sandbox, &spool, from, wants_pid, &events)
-                )
-            };
-            tokio::select! {
-                biased;
-                relayed = relayed => if let Err(status) = relayed {
-                    drop(events.send(Err(status)).await);
-                },
-                () = async { drop(progress.wait_for(|progress| progress.breaks != breaks).await) } => {
-                    drop(events.send(Err(Status::unavailable("the sandbox is being saved"))).await);
-                }
-                () = events.closed() => {}
-            }
-            sandbox.detach(&spool);
-        });
-        Ok(Response::new(ReceiverStream::new(stream)))
+        Ok(Response::new(attachment::serve(node, sandbox, spool, frames, from, wants_pid)))
     }
 
     async fn cancel(&self, request: Request<AttachOpen>) -> Result<Response<Empty>, Status> {
@@ -208,87 +183,4 @@ impl Worker for Service {
 
 fn no_evidence(error: impl Into<anyhow::Error>) -> Status {
     Status::data_loss(format!("the worker can't get at the evidence: {:#}", error.into()))
-}
-
-async fn listen(
-    mut frames: Streaming<AttachFrame>,
-    sandbox: &Sandbox,
-    spool: &Spool,
-) -> Result<(), Status> {
-    while let Some(AttachFrame { frame }) = frames.message().await? {
-        match frame {
-            Some(Frame::Input(chunk)) => spool.feed(chunk).await?,
-            Some(Frame::Release(_)) => {
-                sandbox.take_output(spool);
-                break;
-            }
-            _ => return Err(Status::invalid_argument("only the first frame may be `open`")),
-        }
-    }
-    Ok(())
-}
-
-async fn tell(
-    node: &Node,
-    sandbox: &Sandbox,
-    spool: &Spool,
-    mut told: PerStream<u64>,
-    mut wants_pid: bool,
-    events: &Events,
-) -> Result<(), Status> {
-    let send = async |event| {
-        events.send(Ok(Event { event: Some(event) })).await.map_err(|_| Status::cancelled(""))
-    };
-    let mut watcher = spool.progress.subscribe();
-    // A caller that comes back after a restart knows better than the journal.
-    let stored = watcher.borrow().offsets;
-    for stream in OUTPUTS.into_iter().filter(|&stream| told[stream] <= stored[stream]) {
-        spool.note_delivery(stream, told[stream]);
-    }
-    loop {
-        let progress = watcher.borrow_and_update().clone();
-        if progress.released {
-            return Err(Status::data_loss("the output has been delivered or has expired"));
-        }
-        if wants_pid && progress.pid != 0 {
-            wants_pid = false;
-            send(Kind::Started(progress.pid)).await?;
-        }
-        let before = told;
-        for stream in INPUTS.into_iter().filter(|&stream| before[stream] < progress.offsets[stream])
-        {
-            told[stream] = progress.offsets[stream];
-            send(Kind::InputAck(Ack { stream: stream.into(), offset: told[stream] })).await?;
-        }
-        for stream in
-            OUTPUTS.into_iter().filter(|&stream| before[stream] < progress.offsets[stream])
-        {
-            let chunks = spool.read(stream, told[stream], progress.offsets[stream]);
-            let chunks = chunks.map_err(|error| {
-                Status::data_loss(format!("the worker can't read the output: {error}"))
-            })?;
-            for chunk in chunks {
-                told[stream] = chunk.next_offset();
-                send(Kind::Output(chunk)).await?;
-                spool.note_delivery(stream, told[stream]);
-            }
-        }
-        if told != before {
-            continue;
-        }
-        if progress.exit.is_some() {
-            let warm = sandbox.state.borrow().warm;
-            let result = RunResult {
-                id: sandbox.attempt.sandbox_id.clone(),
-                exit: progress.exit,
-                isolation: node.around.platform.borrow().info.isolation,
-                kernel: sandbox.kernel.clone(),
-                start_us: progress.start_us,
-                warm,
-                ..RunResult::default()
-            };
-            return send(Kind::Result(result)).await;
-        }
-        drop(watcher.changed().await);
-    }
 }

@@ -11,6 +11,7 @@ mod collect;
 mod commands;
 pub mod journal;
 pub mod life;
+mod luggage;
 mod obtain;
 mod peek;
 mod processes;

@@ -6,16 +6,12 @@
 //! ```
 
 use std::fs::File;
-use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use mayfly_proto::flow::OUTPUTS;
-use mayfly_proto::id::CommandId;
 use mayfly_proto::types::Saved;
-use prost::Message;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tonic::Status;
@@ -23,7 +19,6 @@ use tonic::Status;
 use super::Sandbox;
 use super::journal::Record;
 use super::life::Surroundings;
-use super::spool::file_name;
 use crate::agent::Agent;
 use crate::blocking;
 use crate::image::Root;
@@ -33,8 +28,6 @@ use crate::vmm::file;
 
 /// Flushing the guest's disk takes most of it.
 pub(super) const FREEZE_LIMIT: Duration = Duration::from_secs(120);
-const RECORD_ENTRY: &str = "record";
-const MAX_RECORD_BYTES: u64 = 1 << 30;
 
 pub enum SaveRequest {
     /// The VM goes on while the caller stores it.
@@ -197,89 +190,5 @@ impl Sandbox {
         self.journal.append(&Record { is_stopped: Some(is_stopped), ..Record::default() })?;
         self.state.send_modify(|state| state.is_stopped = is_stopped);
         Ok(())
-    }
-
-    /// A tar archive: what the journal says of the commands, and then their output.
-    fn pack_commands(&self) -> Result<impl FnOnce(&mut dyn Write) -> Result<()> + use<>> {
-        let commands = self.commands.lock();
-        let Record { commands: mut known, cancelled, cut, authority_key, finds_processes, .. } =
-            self.journal.read()?;
-        known.retain(|id, _| id.parse().is_ok_and(|id| commands.by_id.contains_key(&id)));
-        let processes =
-            commands.by_id.values().filter_map(|spool| spool.process_record()).collect();
-        let record = Record {
-            commands: known,
-            finds_processes,
-            processes,
-            cancelled,
-            cut,
-            authority_key,
-            lookups: self.gate.lookups(),
-            ..Record::default()
-        }
-        .encode_to_vec();
-        let mut outputs = Vec::new();
-        for spool in commands.by_id.values().filter(|spool| spool.stored_bytes() > 0) {
-            for stream in
-                OUTPUTS.into_iter().filter(|&stream| spool.progress.borrow().offsets[stream] > 0)
-            {
-                outputs.push((file_name(&spool.id, stream), File::open(spool.path(stream))?));
-            }
-        }
-        Ok(move |packer: &mut dyn Write| {
-            let (mut archive, mut header) = (tar::Builder::new(packer), tar::Header::new_gnu());
-            header.set_size(record.len() as u64);
-            archive.append_data(&mut header, RECORD_ENTRY, record.as_slice())?;
-            outputs
-                .into_iter()
-                .try_for_each(|(name, mut file)| archive.append_file(name, &mut file))?;
-            Ok(archive.finish()?)
-        })
-    }
-
-    pub(super) async fn unpack_commands(
-        &self,
-        archive: impl Read + Send + 'static,
-    ) -> Result<Record> {
-        let folder = self.journal.folder.clone();
-        blocking(move || {
-            let (mut archive, mut record) = (tar::Archive::new(archive), Vec::new());
-            for entry in archive.entries()? {
-                let mut entry = entry?;
-                let name = String::from_utf8(entry.path_bytes().into())?;
-                if name == RECORD_ENTRY {
-                    entry.take(MAX_RECORD_BYTES).read_to_end(&mut record)?;
-                    continue;
-                }
-                // Another worker wrote this, and is trusted with no more than the sandbox.
-                let id: CommandId = name.split('.').next().unwrap_or_default().parse()?;
-                anyhow::ensure!(
-                    OUTPUTS.iter().any(|&stream| file_name(&id, stream) == name),
-                    "{name:.80?} is no command's output"
-                );
-                std::io::copy(&mut entry, &mut File::create(folder.join(name))?)?;
-            }
-            let Record {
-                commands,
-                cancelled,
-                cut,
-                lookups,
-                authority_key,
-                finds_processes,
-                processes,
-                ..
-            } = Record::decode(record.as_slice())?;
-            Ok(Record {
-                commands,
-                cancelled,
-                cut,
-                lookups,
-                authority_key,
-                finds_processes,
-                processes,
-                ..Record::default()
-            })
-        })
-        .await
     }
 }
