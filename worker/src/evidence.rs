@@ -11,6 +11,7 @@ use mayfly_proto::id::{SandboxId, TenantName};
 use mayfly_proto::limits::MAX_EVIDENCE;
 use mayfly_proto::types::Evidence;
 
+use crate::blobs::digest_of;
 use crate::folder::Folder;
 use crate::host;
 use crate::jail::Inspection;
@@ -82,15 +83,13 @@ impl Locker {
             sparse::copy(&disk, &steady)?;
             steady.rewind()?;
             archive.append_file("disk", &mut steady)?;
-            let mut file = archive.into_inner()?;
+            let file = archive.into_inner()?;
             check_room()?;
             file.sync_all()?;
-            file.rewind()?;
-            let mut hasher = blake3::Hasher::new();
-            hasher.update_reader(file)?;
+            let evidence = Evidence { bytes: file.metadata()?.len(), digest: digest_of(&file)? };
             fs::rename(&draft, &path)?;
             folder.sync_all()?;
-            Ok(Evidence { bytes: hasher.count(), digest: hasher.finalize().to_hex().to_string() })
+            Ok(evidence)
         };
         write().inspect_err(|_| drop(fs::remove_file(&draft)))
     }

@@ -26,6 +26,7 @@ use self::kernel::KERNEL_FILE;
 pub(crate) use self::kernel::PICK_MODULES;
 pub use self::kernel::{Kernel, Kernels};
 pub use self::root::{Root, Unfit};
+use crate::blobs::digest_of;
 use crate::folder::Folder;
 use crate::host;
 
@@ -82,8 +83,7 @@ fn fill(parent: &Path, script: &str) -> Result<PathBuf> {
 /// Records the digest of the folder's main file.
 fn seal(draft: &Path, main_file: &str) -> Result<()> {
     let main_file = File::open(draft.join(main_file))?;
-    let digest = blake3::Hasher::new().update_reader(&main_file)?.finalize();
-    fs::write(draft.join("digest"), digest.to_hex().as_str())?;
+    fs::write(draft.join("digest"), digest_of(&main_file)?)?;
     main_file.set_permissions(PermissionsExt::from_mode(0o444))?;
     Ok(rustix::fs::syncfs(&main_file)?)
 }

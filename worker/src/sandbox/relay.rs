@@ -47,7 +47,7 @@ pub async fn run(sandbox: &Sandbox, agent: &Agent, job: &Job) -> Result<(Exit, R
     let (max_files_out, last) = (sandbox.max_files_out(), sandbox.is_task());
     let (max_output, awaits_input) =
         (command.max_output, command.stream_stdin && sandbox.inputs.is_none());
-    let mut transcript = Transcript::new(spool, &command, spool.accepted_unix_us, max_files_out);
+    let mut transcript = Transcript::new(spool, &command, max_files_out);
     let from = Some(spool.progress.borrow().offsets.into());
     let start = Start {
         id: spool.id.to_string(),

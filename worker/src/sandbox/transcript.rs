@@ -42,7 +42,6 @@ pub struct Transcript<'a> {
     acked: PerStream<u64>,
     timeout: Duration,
     output_paths: usize,
-    accepted_unix_us: u64,
     /// While files are being copied in: when they last moved.
     unpacking: Option<Instant>,
     /// Time that the worker was away is not held against the command.
@@ -52,12 +51,7 @@ pub struct Transcript<'a> {
 }
 
 impl<'a> Transcript<'a> {
-    pub fn new(
-        spool: &'a Spool,
-        command: &Command,
-        accepted_unix_us: u64,
-        max_files_out: u64,
-    ) -> Self {
+    pub fn new(spool: &'a Spool, command: &Command, max_files_out: u64) -> Self {
         let mut bounds = PerStream::default();
         bounds[Stream::Stdout] = command.max_output;
         bounds[Stream::Stderr] = command.max_output;
@@ -70,7 +64,6 @@ impl<'a> Transcript<'a> {
             acked: spool.progress.borrow().offsets,
             timeout: Duration::from_millis(command.timeout_ms),
             output_paths: command.outputs.len(),
-            accepted_unix_us,
             unpacking: command.stream_files.then(Instant::now),
             running: Instant::now(),
             packing: None,
@@ -186,7 +179,7 @@ impl<'a> Transcript<'a> {
     }
 
     fn age_us(&self) -> u64 {
-        now_us().saturating_sub(self.accepted_unix_us)
+        now_us().saturating_sub(self.spool.accepted_unix_us)
     }
 
     fn vet(&self, mut exit: Exit) -> Result<Exit, Fatal> {
@@ -214,12 +207,15 @@ mod tests {
 
     use super::*;
 
+    fn spool_in(folder: &tempfile::TempDir) -> Spool {
+        Spool::new(folder.path(), CommandId::main(), Vec::new(), 0, Default::default()).0
+    }
+
     fn hear(frame: GuestFrame) -> Outcome {
         let folder = tempfile::tempdir().unwrap();
-        let (spool, _) =
-            Spool::new(folder.path(), CommandId::main(), Vec::new(), 0, Default::default());
+        let spool = spool_in(&folder);
         let command = Command { max_output: 4, ..Command::default() };
-        match Transcript::new(&spool, &command, 0, 100).hear(frame, |bytes| bytes < 4) {
+        match Transcript::new(&spool, &command, 100).hear(frame, |bytes| bytes < 4) {
             Ok(exit) => exit.unwrap_or_default().outcome(),
             Err(Fatal(exit)) => exit.outcome(),
         }
@@ -251,8 +247,7 @@ mod tests {
     #[test]
     fn output_that_finds_no_room_is_dropped_from_there_on() {
         let folder = tempfile::tempdir().unwrap();
-        let (spool, _) =
-            Spool::new(folder.path(), CommandId::main(), Vec::new(), 0, Default::default());
+        let spool = spool_in(&folder);
         let chunks = [(0, "ab"), (2, "cdef"), (6, "g")]
             .map(|(offset, data)| Chunk::new(Stream::Stdout, offset, data.into()));
         let frame = GuestFrame {
@@ -261,7 +256,7 @@ mod tests {
             ..GuestFrame::default()
         };
         let command = Command { max_output: 100, ..Command::default() };
-        let exit = Transcript::new(&spool, &command, 0, 0)
+        let exit = Transcript::new(&spool, &command, 0)
             .hear(frame, |bytes| bytes < 4)
             .ok()
             .flatten()
@@ -286,9 +281,8 @@ mod tests {
         mayfly_fuzz::fuzz(5000, &[prost::Message::encode_to_vec(&frame)], |bytes| {
             let Ok(frame) = prost::Message::decode(bytes) else { return };
             let folder = tempfile::tempdir().unwrap();
-            let (spool, _) =
-                Spool::new(folder.path(), CommandId::main(), Vec::new(), 0, Default::default());
-            let exit = match Transcript::new(&spool, &command, 0, 5).hear(frame, |_| true) {
+            let spool = spool_in(&folder);
+            let exit = match Transcript::new(&spool, &command, 5).hear(frame, |_| true) {
                 Ok(exit) => exit.unwrap_or(Exit::with_code(0)),
                 Err(Fatal(exit)) => exit,
             };

@@ -95,8 +95,9 @@ impl Witness {
         self.halt.send_if_modified(|standing| {
             let is_stronger =
                 standing.as_ref().is_none_or(|standing| halt.reaction > standing.reaction);
-            standing.take_if(|_| is_stronger);
-            standing.get_or_insert(halt);
+            if is_stronger {
+                *standing = Some(halt);
+            }
             is_stronger
         });
     }

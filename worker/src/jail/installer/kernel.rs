@@ -8,6 +8,7 @@ use rustix::fs::Access;
 
 use super::owner::require_roots_own;
 use super::program::Programs;
+use crate::host;
 
 const DEBIAN: &str = include_str!("debian.sh");
 const STEP_MINUTES: u32 = 30;
@@ -18,7 +19,7 @@ pub fn names(version: &str) -> [String; 2] {
 }
 
 pub fn is_installed(version: &str) -> bool {
-    version == running() || Path::new("/").join(image(version)).is_file()
+    version == host::kernel() || Path::new("/").join(image(version)).is_file()
 }
 
 pub fn check_step(step: &Path) -> Result<()> {
@@ -42,11 +43,7 @@ pub fn install(
 }
 
 pub fn confirm(programs: &Programs, step: Option<&Path>) -> Result<()> {
-    run(programs, step, &["confirm", &running()].map(OsStr::new))
-}
-
-fn running() -> String {
-    rustix::system::uname().release().to_string_lossy().into()
+    run(programs, step, &["confirm", &host::kernel()].map(OsStr::new))
 }
 
 fn image(version: &str) -> String {
