@@ -143,6 +143,56 @@ fn a_reader_or_an_output_that_fails_is_not_the_images_fault() {
     assert!(matches!(outcome, Err(Error::Io(_))));
 }
 
+#[test]
+fn a_mangled_sparse_map_or_long_name_is_judged_alike_however_it_is_read() {
+    struct Trickle<'a>(&'a [u8]);
+    impl Read for Trickle<'_> {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            let most = buffer.len().min(7);
+            self.0.read(&mut buffer[..most])
+        }
+    }
+    let mut lines = b"2\n5\n1\n90\n2\n".to_vec();
+    lines.resize(512, 0);
+    lines.extend(b"xyz");
+    let old_style = |header: &mut Header| {
+        let header = header.as_gnu_mut().unwrap();
+        header.sparse[0].set_offset(5);
+        header.sparse[0].set_length(3);
+        header.set_real_size(99);
+    };
+    let samples = [
+        layer().pax(&[("GNU.sparse.major", b"1"), ("GNU.sparse.realsize", b"99")]).file("f", lines),
+        layer().entry(EntryType::GNUSparse, "f", "", b"xyz", old_style),
+        layer().symlink(&"d/".repeat(60), &"../t".repeat(30)),
+    ];
+    // Without the blocks that end it, so that more edits land on what is parsed.
+    let samples = samples.map(Layer::tar).map(|tar| tar[..tar.len() - 1024].to_vec());
+    let mut budget = Budget::default();
+    budget.contents.limit = 1 << 16;
+    let verdict =
+        |tar: &mut dyn Read| match flatten_within(budget, [(Compression::None, tar)], None) {
+            Ok(()) => None,
+            Err(Error::Refused(reason)) => Some(reason),
+            Err(Error::Io(error)) => panic!("the worker is blamed for {error}"),
+        };
+    assert!(samples.iter().all(|tar| verdict(&mut tar.as_slice()).is_none()));
+    mayfly_fuzz::fuzz(1000, &samples, |tar| {
+        let mut tar = tar.to_vec();
+        tar.as_chunks_mut().0.iter_mut().for_each(mend_checksum);
+        assert_eq!(verdict(&mut tar.as_slice()), verdict(&mut Trickle(&tar)));
+    });
+}
+
+/// Or no edit of a header would get past it.
+fn mend_checksum(block: &mut [u8; 512]) {
+    if block[257..262] == *b"ustar" {
+        let mut header = Header::from_byte_slice(block).clone();
+        header.set_cksum();
+        *block = *header.as_bytes();
+    }
+}
+
 proptest! {
     #![proptest_config(model::seeded(2000))]
 
@@ -160,13 +210,9 @@ proptest! {
             .file("d/.wh.f", "")
             .tar();
         for (block, at, byte) in edits {
-            let block = &mut tar[block * 512..][..512];
+            let block = &mut tar.as_chunks_mut().0[block];
             block[at] = byte;
-            if block[257..262] == *b"ustar" {
-                let mut header = Header::from_byte_slice(block).clone();
-                header.set_cksum();
-                block.copy_from_slice(header.as_bytes());
-            }
+            mend_checksum(block);
         }
         let image = tempfile::tempfile().unwrap();
         match flatten([(Compression::None, tar.as_slice())], &image) {

@@ -67,12 +67,7 @@ impl Sandbox {
         // In a task of its own, so that a caller that has stopped reading can't hold the connection open.
         let (sender, receiver) = tokio::sync::mpsc::channel(1);
         tokio::spawn(async move {
-            let mut replies = replies.map(|frame| match frame.map_err(vetted)? {
-                TunnelFrame { data, end, .. } if data.len() <= MAX_CHUNK => {
-                    Ok(TunnelFrame { data, end, ..TunnelFrame::default() })
-                }
-                _ => Err(Status::internal("the guest sent too much at once")),
-            });
+            let mut replies = replies.map(vetted_frame);
             let relay = async {
                 while let Some(frame) = replies.next().await
                     && sender.send(frame).await.is_ok()
@@ -109,4 +104,42 @@ fn vetted(status: Status) -> Status {
         Code::Internal
     };
     Status::new(code, shorten(status.message()))
+}
+
+fn vetted_frame(frame: Result<TunnelFrame, Status>) -> Result<TunnelFrame, Status> {
+    let TunnelFrame { data, end, .. } = frame.map_err(vetted)?;
+    if data.len() > MAX_CHUNK {
+        return Err(Status::internal("the guest sent too much at once"));
+    }
+    Ok(TunnelFrame { data, end, ..TunnelFrame::default() })
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+
+    use super::*;
+
+    #[test]
+    fn a_mangled_tunnel_frame_passes_on_only_a_bounded_chunk() {
+        let samples = [5, MAX_CHUNK, MAX_CHUNK + 1].map(|size| {
+            let data = vec![7; size].into();
+            TunnelFrame { data, end: true, sandbox_id: "other".into(), port: 22 }.encode_to_vec()
+        });
+        mayfly_fuzz::fuzz(2000, &samples, |bytes| {
+            let Ok(sent) = TunnelFrame::decode(bytes) else { return };
+            let passed = vetted_frame(Ok(sent.clone())).ok();
+            let bare = TunnelFrame { sandbox_id: String::new(), port: 0, ..sent };
+            assert!(passed == Some(bare).filter(|frame| frame.data.len() <= MAX_CHUNK));
+        });
+    }
+
+    #[test]
+    fn no_status_of_a_guest_has_its_caller_try_again() {
+        for code in (0..=16).map(Code::from_i32) {
+            let passed = vetted(Status::new(code, "é".repeat(10_000)));
+            assert!(matches!(passed.code(), Code::FailedPrecondition | Code::Internal));
+            assert!(passed.message().len() <= 1000);
+        }
+    }
 }

@@ -300,4 +300,30 @@ mod tests {
         witness.alert(Tripwire::Syscall, "bpf");
         assert_eq!(recorded(folder.path()).1.len(), 3);
     }
+
+    #[test]
+    fn a_mangled_alert_is_kept_short_and_is_of_a_kind_that_a_guest_can_see() {
+        let samples =
+            [(Tripwire::HostMount, 2), (Tripwire::Syscall, 200), (Tripwire::VmmSeccomp, 2)]
+                .map(|(tripwire, count)| Alert {
+                    tripwire: tripwire.into(),
+                    detail: "é".repeat(count),
+                })
+                .map(|alert| alert.encode_to_vec());
+        let folder = tempfile::tempdir().unwrap();
+        let witness = Witness::new(folder.path());
+        let is_fit =
+            |tripwire: Tripwire, text: &str| tripwire.is_in_guest() && text.len() <= MAX_TEXT_BYTES;
+        mayfly_fuzz::fuzz(5000, &samples, |bytes| {
+            let Ok(alert) = Alert::decode(bytes) else { return };
+            witness.hear_from_guest(&alert);
+            let mut exit = Exit::default();
+            witness.report_since(0, &mut exit);
+            assert!((1..=MAX_LISTED).contains(&exit.alerts.len()) && exit.denied.is_empty());
+            assert!(exit.alerts.iter().all(|alert| is_fit(alert.tripwire(), &alert.detail)));
+        });
+        let (_, all) = recorded(folder.path());
+        assert!(all.len() >= 2 && all.iter().all(|one| is_fit(one.tripwire(), &one.target)));
+        assert!(witness.halt.borrow().is_none() && witness.fleet_fault().is_none());
+    }
 }
