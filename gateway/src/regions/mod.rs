@@ -26,6 +26,7 @@ use mayfly_proto::id::RegionName;
 use mayfly_proto::regions::Load;
 use mayfly_proto::regions::neighbour_server::NeighbourServer;
 use mayfly_scheduler::Scheduler;
+use mayfly_scheduler::state::{LEDGER, State};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
@@ -85,11 +86,21 @@ pub async fn serve(gateway: Gateway, front: Arc<Front>, config: RegionConfig) ->
     enrol::advertise(&gateway.scheduler, name, address.unwrap_or_default()).await?;
     gateway.regions.is_advertised.store(true, Ordering::Release);
     enrol::join(&gateway.scheduler, token.as_deref()).await?;
+    await_other_regions(&gateway.scheduler).await;
     tokio::spawn(copy::follow(gateway.clone()));
     tokio::spawn(crate::rollouts::lead_tours(gateway.clone()));
     loop {
         gateway.regions.review();
         sleep(REVIEW_INTERVAL).await;
+    }
+}
+
+/// So that a fleet of one region runs no timer for them. A tour may outlast the regions that it names.
+async fn await_other_regions(scheduler: &Scheduler) {
+    let is_alone = |state: &State| !state.has_regions() && state.records.tours.is_empty();
+    let mut watch = scheduler.watch(LEDGER);
+    while is_alone(&scheduler.state()) {
+        watch.woken().await;
     }
 }
 
