@@ -1,18 +1,22 @@
-//! Data of older formats. Each fixture holds a scheduler's folder, with all that was done in its log
+//! Data of earlier releases. Each fixture holds a scheduler's folder, with all that was done in its log
 //! after its checkpoint, and the backup that the same release made of that folder.
 //!
 //! Format 1's has a tenant, a task and a batch. Format 2's has a template, a paused sandbox and its
 //! snapshot, and what format 3 records differently: a reboot, the kill of a paused sandbox, evidence,
-//! and a task whose worker changed its kernel.
+//! and a task whose worker changed its kernel. Format 3's is the home of two regions. It has a
+//! residency, a package, its rollout in both, a revocation that was copied from the other, a task,
+//! a sandbox with settings, and two batches, of which one still waits.
 
 use std::fs;
 use std::process::Command;
 
 use mayfly_proto::fleet::FileSpan;
+use mayfly_proto::public::rollout::State as Phase;
 use mayfly_proto::public::{ResumeRequest, RevokeRequest};
+use mayfly_proto::types::Part;
 
 use super::*;
-use crate::format::Note;
+use crate::format::{Cursor, Lane, Note};
 
 /// The folder, and the backup.
 fn fixture(format: u32) -> (TempDir, Vec<u8>) {
@@ -45,21 +49,26 @@ async fn upgraded(format: u32, address: &str) -> [Node; 2] {
     nodes
 }
 
+/// The first batch has two, and this task has printed a word.
+async fn check_results(node: &Node, task: &str) {
+    let span = {
+        let state = node.scheduler.state();
+        let file = state.records.batches.values().next().unwrap().results_file;
+        FileSpan { file, start: 0, end: state.file_length(file) }
+    };
+    assert_eq!(node.scheduler.results(span).await.unwrap().0.len(), 2);
+    let found = node.scheduler.find(DEFAULT_TENANT, task, |_, _| ()).await;
+    let Ok(Found::Finished(finished)) = found else { panic!("the task's result is gone") };
+    assert_eq!(finished.outputs.unwrap().stdout.unwrap().data, "single\n");
+}
+
 async fn check_format_1(node: &Node) {
     let actions =
         node.audit(AuditQuery::default()).await.unwrap().into_iter().map(|one| one.action);
     assert_eq!(Vec::from_iter(actions), ["upgrade"]);
 
-    let span = {
-        let state = node.scheduler.state();
-        assert_eq!(state.tenant_view("lab").grants[0].reason, "old");
-        let file = state.records.batches.values().next().unwrap().results_file;
-        FileSpan { file, start: 0, end: state.file_length(file) }
-    };
-    assert_eq!(node.scheduler.results(span).await.unwrap().0.len(), 2);
-    let found = node.scheduler.find(DEFAULT_TENANT, "smbbdmhd4mmgg6vgawmha7f4", |_, _| ()).await;
-    let Ok(Found::Finished(finished)) = found else { panic!("the task's result is gone") };
-    assert_eq!(finished.outputs.unwrap().stdout.unwrap().data, "single\n");
+    assert_eq!(node.scheduler.state().tenant_view("lab").grants[0].reason, "old");
+    check_results(node, "smbbdmhd4mmgg6vgawmha7f4").await;
 }
 
 async fn check_format_2(node: &Node) {
@@ -91,9 +100,25 @@ async fn check_format_2(node: &Node) {
     assert_eq!(assignment.kernel, "6.12");
 }
 
+async fn check_format_3(node: &Node) {
+    let records = node.audit(AuditQuery::default()).await.unwrap();
+    assert!(records.iter().any(|one| one.action == "revoke" && one.copied_from == "eu"));
+    check_results(node, "smbh7trnc20ksepvnpncaky2-us").await;
+
+    let state = node.scheduler.state();
+    assert_eq!(state.region_names(), ["us", "eu"]);
+    assert_eq!(state.residency("lab"), ["us"]);
+    assert_eq!(state.rollout("").unwrap().state(), Phase::Done);
+    assert_eq!(state.tour("").unwrap().phase(), Phase::Done);
+    assert_eq!(state.records.revocation(Part::Firecracker, "v9.0.0").unwrap().reason, "CVE-1");
+    let offered = state.offer(Lane::Heavy, Cursor::default()).unwrap().items;
+    assert_eq!(offered.last().unwrap().item, "package/v9.0.0");
+    assert_eq!(Vec::from_iter(state.records.batches.values().map(|one| one.waiting())), [0, 1]);
+}
+
 #[test]
 fn an_old_log_replays_to_the_same_bytes() {
-    for format in [1, 2] {
+    for format in [1, 2, 3] {
         let ((dir, old), mut new) = (fixture(format), Vec::new());
         crate::backup::from_folder(dir.path(), &mut new).unwrap();
         // The heading, and the frame that holds the version.
@@ -110,6 +135,9 @@ async fn an_old_folder_and_an_old_backup_are_upgraded() {
     }
     for node in upgraded(2, "127.0.0.1:45147").await {
         check_format_2(&node).await;
+    }
+    for node in upgraded(3, "127.0.0.1:40283").await {
+        check_format_3(&node).await;
     }
 }
 
