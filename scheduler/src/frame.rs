@@ -38,6 +38,11 @@ pub fn split(bytes: &mut Bytes) -> Result<Bytes> {
     Ok(payload)
 }
 
+/// The payloads of frames that are all whole.
+pub fn split_all(mut frames: Bytes) -> Result<Vec<Bytes>> {
+    std::iter::from_fn(|| (!frames.is_empty()).then(|| split(&mut frames))).collect()
+}
+
 /// For a payload of length-delimited messages.
 pub fn messages<T: Message + Default>(mut payload: Bytes) -> Result<Vec<T>> {
     let next = || (!payload.is_empty()).then(|| T::decode_length_delimited(&mut payload));

@@ -12,8 +12,8 @@ use tonic::Status;
 
 use super::Scheduler;
 use super::skimming::may_name;
-use crate::frame;
 use crate::state::Stretch;
+use crate::store::READ_BYTES;
 
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -65,11 +65,8 @@ impl Scheduler {
     /// Takes at least one block off the stretch's span, and about a MiB at most.
     fn next_blocks(&self, stretch: &mut Stretch) -> Result<Vec<Bytes>, Status> {
         let mut read = || {
-            let (mut frames, mut blocks) = (self.0.frames(stretch.span)?, Vec::new());
-            stretch.span.start += frames.len() as u64;
-            while !frames.is_empty() {
-                blocks.push(frame::split(&mut frames)?);
-            }
+            let (blocks, next) = self.0.payloads(stretch.span, READ_BYTES)?;
+            stretch.span.start = next;
             anyhow::Ok(blocks)
         };
         read().map_err(|error| match self.state().records.files.contains_key(&stretch.span.file) {

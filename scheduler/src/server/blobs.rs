@@ -13,8 +13,8 @@ use tonic::Status;
 use super::Scheduler;
 use crate::format::StoreBlob;
 use crate::format::command::Op;
-use crate::frame;
 use crate::state::{OBJECT_GRACE, no_such_blob};
+use crate::store::READ_BYTES;
 use crate::store::bucket::{Bucket, object_name};
 
 /// Pieces are gathered up to this size, since each proposal has a cost of its own.
@@ -173,14 +173,7 @@ impl Scheduler {
             if span.start == span.end {
                 return Ok::<_, Status>(None);
             }
-            let read = scheduler.blocking(move |scheduler| {
-                let (mut frames, mut payloads) = (scheduler.0.frames(span)?, Vec::new());
-                let start = span.start + frames.len() as u64;
-                while !frames.is_empty() {
-                    payloads.push(frame::split(&mut frames)?);
-                }
-                Ok((payloads, start))
-            });
+            let read = scheduler.blocking(move |scheduler| scheduler.0.payloads(span, READ_BYTES));
             let (payloads, start) = read.await?;
             Ok(Some((
                 stream::iter(payloads).flat_map(cut),

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytes::Bytes;
-use mayfly_proto::fleet::FileSpan;
 use mayfly_proto::membership::Member;
 use mayfly_proto::tls::Authority;
 use mayfly_proto::{saturate, unix_ms};
@@ -77,10 +76,6 @@ impl Shared {
     /// The first fault is the one that is reported.
     pub fn fail(&self, error: anyhow::Error) {
         drop(self.parts.fault.try_send(error));
-    }
-
-    pub fn frames(&self, span: FileSpan) -> Result<Bytes> {
-        self.parts.store.archive.frames(span).inspect_err(|_| self.note_damage(span.file))
     }
 
     pub fn note_damage(&self, file: u64) {

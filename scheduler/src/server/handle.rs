@@ -3,16 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use bytes::Bytes;
-use mayfly_proto::fleet::FileSpan;
 use mayfly_proto::id::{stamp_of, text_from};
 use mayfly_proto::membership::Member;
-use mayfly_proto::public::TaskResult;
 use mayfly_proto::types::{Role, Spec};
 use mayfly_proto::unix_ms;
 use parking_lot::{RwLock, RwLockReadGuard};
 use prost::Message;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 use tonic::Status;
 
 use super::Shared;
@@ -20,12 +17,9 @@ use crate::format::command::Op;
 use crate::format::{Finished, Single, Submit};
 use crate::replica::{Io, Replica};
 use crate::state::{Host, Reply, State, reused_key};
-use crate::{backup, frame};
 
 /// Of which at least 17, or 85 bits, can't be guessed.
 const ID_DIGITS: usize = 23;
-/// Decoded, a page of results is several times this, and a reader that stalls holds one.
-const PAGE_BYTES: u64 = 256 << 10;
 const SMALL_TESTIMONY_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
@@ -258,52 +252,6 @@ impl Scheduler {
                 };
             }
         }
-    }
-
-    /// Results from the start of a span of a batch's file, and the offset that follows them.
-    pub async fn results(&self, span: FileSpan) -> Result<(Vec<TaskResult>, u64), Status> {
-        self.blocking(move |scheduler| {
-            let frames = scheduler.0.parts.store.archive.frames_within(span, PAGE_BYTES);
-            let mut frames = frames.inspect_err(|_| scheduler.0.note_damage(span.file))?;
-            let mut results = Vec::new();
-            let next = span.start + frames.len() as u64;
-            while !frames.is_empty() {
-                results.extend(frame::messages::<TaskResult>(frame::split(&mut frames)?)?);
-            }
-            Ok((results, next))
-        })
-        .await
-    }
-
-    /// Runs `produce` on a thread of its own, which waits while the reader is slow.
-    pub(super) fn produce<T: Send + 'static>(
-        &self,
-        produce: impl FnOnce(&Self, &mut dyn FnMut(T) -> Result<()>) -> Result<()> + Send + 'static,
-    ) -> mpsc::Receiver<Result<T, Status>> {
-        let (scheduler, (sender, receiver)) = (self.clone(), mpsc::channel(2));
-        self.0.runtime.spawn_blocking(move || {
-            let mut send = |item| {
-                sender.blocking_send(Ok(item)).map_err(|_| anyhow::anyhow!("the reader has gone"))
-            };
-            if let Err(error) = produce(&scheduler, &mut send) {
-                drop(sender.blocking_send(Err(unreadable(error))));
-            }
-        });
-        receiver
-    }
-
-    /// The pieces of a backup that holds every write that was acknowledged before this call.
-    pub async fn backup(&self) -> Result<mpsc::Receiver<Result<Bytes, Status>>, Status> {
-        self.barrier().await?;
-        let checkpoint = self.ask(|replica| replica.capture()).await?;
-        Ok(self.produce(move |scheduler, send| {
-            backup::write(
-                &checkpoint,
-                scheduler.member().credentials(),
-                |span| scheduler.0.frames(span),
-                |bytes| send(bytes.into()),
-            )
-        }))
     }
 
     pub(super) fn sign_own_certificate(&self) -> Result<()> {

@@ -6,6 +6,7 @@ mod control;
 mod driver;
 mod handle;
 mod peers;
+mod reading;
 mod reports;
 mod secrets;
 mod skimming;

@@ -1,15 +1,10 @@
-//! Quick ways through the audit log, most of which concerns other tasks than the one that is sought.
+//! A quick way through the audit log, most of which concerns other tasks than the one that is sought.
 
 use bytes::Bytes;
-use mayfly_proto::fleet::FileSpan;
 use mayfly_proto::id::batch_of_task;
 use mayfly_proto::public::AuditTask;
 use memchr::memmem;
 use prost::Message;
-use tonic::Status;
-
-use super::Scheduler;
-use crate::frame;
 
 /// Whether an encoded block may have a record of this id. Decoding it costs many times as much.
 pub(super) fn may_name(id: &str) -> impl Fn(&Bytes) -> bool + use<> {
@@ -22,22 +17,6 @@ pub(super) fn may_name(id: &str) -> impl Fn(&Bytes) -> bool + use<> {
     };
     let finders = Vec::from_iter(needles.iter().map(|one| memmem::Finder::new(one).into_owned()));
     move |block| finders.iter().all(|finder| finder.find(block).is_some())
-}
-
-impl Scheduler {
-    /// About a MiB of blocks from the start of a span of a segment, and the offset that follows them.
-    /// Their checksums are checked, and their place in the chain is not.
-    pub async fn audit_blocks(&self, span: FileSpan) -> Result<(Vec<Bytes>, u64), Status> {
-        self.blocking(move |scheduler| {
-            let (mut frames, mut blocks) = (scheduler.0.frames(span)?, Vec::new());
-            let next = span.start + frames.len() as u64;
-            while !frames.is_empty() {
-                blocks.push(frame::split(&mut frames)?);
-            }
-            Ok((blocks, next))
-        })
-        .await
-    }
 }
 
 #[cfg(test)]

@@ -120,16 +120,14 @@ impl Ledger {
         let (state, machine) = (node.replica.as_ref().unwrap().state.read(), node.wire.0.borrow());
         let mut hasher = blake3::Hasher::new();
         let mut payloads = |file: u64| {
-            let mut bytes = Bytes::from(machine.archive.get(&file).cloned().unwrap_or_default());
+            let bytes = Bytes::from(machine.archive.get(&file).cloned().unwrap_or_default());
             assert_eq!(
                 bytes.len() as u64,
                 state.file_length(file),
                 "an archive file has the wrong length"
             );
             hasher.update(&bytes);
-            Vec::from_iter(std::iter::from_fn(|| {
-                (!bytes.is_empty()).then(|| frame::split(&mut bytes).unwrap())
-            }))
+            frame::split_all(bytes).unwrap()
         };
         let mut results = Vec::new();
         for segment in &state.records.history {

@@ -14,7 +14,7 @@ use super::Listing;
 use crate::frame;
 
 /// About how much one read returns.
-const READ_BYTES: u64 = 1 << 20;
+pub const READ_BYTES: u64 = 1 << 20;
 
 pub struct Archive {
     dir: PathBuf,

@@ -28,7 +28,7 @@ use mayfly_proto::durable;
 use parking_lot::Mutex;
 use prost::Message;
 
-pub(crate) use self::archive::Archive;
+pub(crate) use self::archive::{Archive, READ_BYTES};
 pub(crate) use self::history::History;
 pub(crate) use self::keyring::{Keyring, SealingKey};
 use self::wal::Wal;

@@ -46,10 +46,7 @@ pub fn pack_span(
 /// Committed bytes are the same on every replica, so writing over any that are there is harmless.
 pub fn unpack_span(archive: &Archive, parcel: &Parcel) -> Result<u64> {
     let Some(span) = parcel.span else { return Ok(0) };
-    let mut frames = parcel.frames.clone();
-    while !frames.is_empty() {
-        frame::split(&mut frames)?;
-    }
+    frame::split_all(parcel.frames.clone())?;
     archive.write(span.file, span.start, &parcel.frames)?;
     Ok(parcel.frames.len() as u64)
 }

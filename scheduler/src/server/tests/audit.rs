@@ -62,8 +62,8 @@ async fn an_altered_block_is_never_given_out_even_with_its_checksum_mended() {
     for (file, place, number) in [(files[0], 2, 2), (files[0], 7, 7), (files[1], 3, 11)] {
         let path = node.dir.path().join(format!("archive/{file}"));
         let sound = fs::read(&path).unwrap();
-        let (mut frames, mut forged) = (Bytes::from(sound.clone()), Vec::new());
-        for (block, at) in std::iter::from_fn(|| frame::split(&mut frames).ok()).zip(0..) {
+        let (blocks, mut forged) = (frame::split_all(sound.clone().into()).unwrap(), Vec::new());
+        for (block, at) in blocks.into_iter().zip(0..) {
             let mut block = block.to_vec();
             block[NOTE_BYTES / 2] ^= u8::from(at == place);
             frame::append(&mut forged, &block);

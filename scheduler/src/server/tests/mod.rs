@@ -2,6 +2,7 @@
 
 mod audit;
 mod packages;
+mod results;
 mod roles;
 mod secrets;
 mod upgrade;
@@ -13,6 +14,7 @@ use mayfly_proto::public::change::{Change as Kind, SetGrant};
 use mayfly_proto::public::{AuditQuery, AuditRecord, Change, Grant, Privilege};
 use mayfly_proto::types::{Isolation, Resources, WorkerInfo};
 use tempfile::TempDir;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status, Streaming};
 
@@ -75,6 +77,11 @@ impl Node {
         let running = Running::start(config, listener).await.unwrap();
         running.scheduler.barrier().await.unwrap();
         Self { scheduler: running.scheduler.clone(), address, dir, _running: running }
+    }
+
+    async fn backup(&self) -> Vec<u8> {
+        let pieces = ReceiverStream::new(self.scheduler.backup().await.unwrap());
+        pieces.map_ok(Vec::from).try_concat().await.unwrap()
     }
 
     async fn restore(backup: &[u8]) -> Self {

@@ -16,9 +16,7 @@ async fn a_package_outlives_a_restore_and_is_read_only_by_a_worker_that_is_to_ru
     let package = Some(Package { version: "6.13".into(), bundle, ..Package::default() });
     let add = Op::AddPackage(StoredPackage { tenant: DEFAULT_TENANT.into(), package });
     first.scheduler.propose("", add).await.unwrap();
-    let pieces =
-        tokio_stream::wrappers::ReceiverStream::new(first.scheduler.backup().await.unwrap());
-    let node = Node::restore(&pieces.map_ok(Vec::from).try_concat().await.unwrap()).await;
+    let node = Node::restore(&first.backup().await).await;
 
     let mut control = ControlClient::new(node.channel(&*node.join_worker("worker").await));
     let request = BlobOf { attempt: None, digest };

@@ -8,11 +8,9 @@ use mayfly_proto::fleet::SecretOf;
 use mayfly_proto::public::SecretRequest;
 use mayfly_proto::types::{Egress, Secret, Spec};
 use serde_json::Value;
-use tokio_stream::wrappers::ReceiverStream;
 
 use super::*;
-use crate::format::Single;
-use crate::format::Submit;
+use crate::format::{Single, Submit};
 use crate::state::Host;
 
 const VALUE: &str = "correct-horse-battery";
@@ -154,8 +152,7 @@ async fn a_backup_opens_no_secret_until_the_key_is_copied_in() {
     let node = Node::start("first", None).await;
     node.set_secret("token", VALUE).await;
     node.set_secret("spare", VALUE).await;
-    let pieces = ReceiverStream::new(node.scheduler.backup().await.unwrap());
-    let backup: Vec<u8> = pieces.map_ok(Vec::from).try_concat().await.unwrap();
+    let backup = node.backup().await;
     let (hex, log) = (node.keys(), node.dir.path().join("raft/0000000000000001.raftlog"));
     let key = blake3::Hash::from_hex(hex.trim()).unwrap();
     for stored in [&backup, &fs::read(log).unwrap()] {

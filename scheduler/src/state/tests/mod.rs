@@ -156,9 +156,7 @@ impl Fleet {
     fn audit(&self) -> Vec<AuditRecord> {
         let (mut link, mut records) = (self.state.audit_tail(), Vec::new());
         for segment in &self.state.records.audit {
-            let mut frames = Bytes::from(self.archive[&segment.file].clone());
-            while !frames.is_empty() {
-                let block = frame::split(&mut frames).unwrap();
+            for block in frame::split_all(self.archive[&segment.file].clone().into()).unwrap() {
                 link.follow(&block).unwrap();
                 records.extend(AuditBlock::decode(block).unwrap().records);
             }
