@@ -19,7 +19,7 @@ use super::files::overhead;
 use super::{Effects, Index, State};
 use crate::format::{Cursor, Lane, Ledger, Mark, Records};
 
-/// A watch on this wakes whenever a mark moves. No id has a slash.
+/// A watch on this wakes whenever a mark moves or a `RegionChange` is made. No id has a slash.
 pub const LEDGER: &str = "/ledger";
 
 /// For each lane, its items by serial.

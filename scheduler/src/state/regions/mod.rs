@@ -12,7 +12,7 @@ use mayfly_proto::regions::{Load, Region};
 use mayfly_proto::types::Resources;
 use tonic::Status;
 
-use super::{Effects, State};
+use super::{Effects, LEDGER, State};
 use crate::format::region_change::Change;
 use crate::format::{Atlas, RegionChange};
 
@@ -107,6 +107,7 @@ impl State {
             Change::Advertise(address) => self.advertise(address),
             Change::Learn(news) => self.learn_of_regions(&news, effects),
         }
+        effects.touched.push(LEDGER.into());
         Ok(())
     }
 }
