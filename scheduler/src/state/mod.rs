@@ -11,7 +11,6 @@ mod deeds;
 mod ends;
 mod files;
 mod fitness;
-mod in_use;
 mod index;
 mod jobs;
 mod layers;

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use mayfly_proto::public::Privilege;
 use mayfly_proto::regions::{Load, Offer};
-use mayfly_proto::types::{Resources, Spec, WorkerInfo};
+use mayfly_proto::types::{Spec, WorkerInfo};
 use prost::Message;
 
+use super::fitness::slots;
 use super::{Host, State};
 
 /// What a region could do for some work.
@@ -66,11 +67,4 @@ impl State {
             Some(slots) => Prospect::Room(slots.saturating_sub(ahead)),
         }
     }
-}
-
-fn slots(free: Resources, each: Resources) -> u64 {
-    let times = |free: u64, each| free.checked_div(each).unwrap_or(u64::MAX);
-    times(free.cpus.into(), each.cpus.into())
-        .min(times(free.memory_mib, each.memory_mib))
-        .min(times(free.disk_mib, each.disk_mib))
 }

@@ -1,12 +1,12 @@
 //! Questions about the state, answered in the public API's terms.
 
 use mayfly_proto::fleet::{Pools, Presence};
-use mayfly_proto::public::{self, Node, Sandbox, SandboxState, Settings};
+use mayfly_proto::public::{self, Node, Quota, Sandbox, SandboxState, Settings};
 use mayfly_proto::types::Role;
 use tonic::Status;
 
 use super::jobs::Job;
-use super::{JobId, State};
+use super::{Account, JobId, State};
 use crate::format::{Batch, Finished, Single};
 
 impl State {
@@ -111,6 +111,11 @@ impl State {
             agents: tenant.agents.values().cloned().collect(),
             residency: tenant.residency.clone(),
         }
+    }
+
+    /// For callers that ask too often to copy all of the tenant's record.
+    pub fn in_use(&self, tenant: &str) -> Quota {
+        self.index.accounts.get(tenant).map(Account::in_use).unwrap_or_default()
     }
 
     pub fn node_views(&self, mut presence: Presence) -> Vec<Node> {

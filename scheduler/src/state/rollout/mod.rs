@@ -37,6 +37,16 @@ use crate::format::{Records, Rollout, Step, Worker};
 
 /// Of the workers that one message names.
 const MOST_NAMED: usize = 8;
+const ROLLOUTS_KEPT: usize = 8;
+
+fn is_final(phase: Phase) -> bool {
+    matches!(phase, Phase::Done | Phase::RolledBack | Phase::Cancelled)
+}
+
+fn keep_latest<T>(kept: &mut Vec<T>, newest: T) {
+    kept.drain(..kept.len().saturating_sub(ROLLOUTS_KEPT - 1));
+    kept.push(newest);
+}
 
 impl Rollout {
     pub fn plan(&self) -> &RolloutPlan {
@@ -52,7 +62,7 @@ impl Rollout {
     }
 
     pub fn is_under_way(&self) -> bool {
-        !matches!(self.state(), Phase::Done | Phase::RolledBack | Phase::Cancelled)
+        !is_final(self.state())
     }
 
     /// It is under way, and has not turned back.

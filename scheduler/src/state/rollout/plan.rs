@@ -8,11 +8,9 @@ use mayfly_proto::public::rollout_plan::MaxUnavailable;
 use mayfly_proto::types::{Isolation, Part};
 use tonic::Status;
 
-use super::{Phase, Stage, name_some};
+use super::{Phase, Stage, keep_latest, name_some};
 use crate::format::{Rollout, StartRollout, Step, Worker};
 use crate::state::{Effects, State, reused_key};
-
-pub(super) const ROLLOUTS_KEPT: usize = 8;
 
 impl Worker {
     fn domain(&self, key: &str) -> &str {
@@ -190,9 +188,7 @@ impl State {
                 self.withdraw(number, Part::GuestKernel, effects);
             }
         }
-        let rollouts = &mut self.records.rollouts;
-        rollouts.drain(..rollouts.len().saturating_sub(ROLLOUTS_KEPT - 1));
-        rollouts.push(rollout);
+        keep_latest(&mut self.records.rollouts, rollout);
         Ok(())
     }
 }

@@ -9,15 +9,10 @@ use mayfly_proto::public::{AuditRecord, SteerRolloutRequest};
 use mayfly_proto::regions::Errand;
 use tonic::Status;
 
-use super::plan::ROLLOUTS_KEPT;
-use super::{Phase, deed};
+use super::{Phase, deed, is_final, keep_latest};
 use crate::format::tour_change::Change;
 use crate::format::{Leg, LegNews, StartRollout, Tour, TourChange};
 use crate::state::{Effects, State, reused_key};
-
-fn is_final(phase: Phase) -> bool {
-    matches!(phase, Phase::Done | Phase::RolledBack | Phase::Cancelled)
-}
 
 impl Leg {
     pub fn has_ended(&self) -> bool {
@@ -208,11 +203,6 @@ impl State {
             Change::Hear(_) | Change::CallOff(_) => None,
         }
     }
-}
-
-fn keep_latest<T>(kept: &mut Vec<T>, newest: T) {
-    kept.drain(..kept.len().saturating_sub(ROLLOUTS_KEPT - 1));
-    kept.push(newest);
 }
 
 #[cfg(test)]

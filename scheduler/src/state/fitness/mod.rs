@@ -1,5 +1,7 @@
 //! Which workers could run a job, and why none can.
 
+mod stuck;
+
 use mayfly_proto::limits::DEFAULT_TEMPLATE;
 use mayfly_proto::public::Privilege;
 use mayfly_proto::public::settings::Exposure;
@@ -7,8 +9,7 @@ use mayfly_proto::types::{Command, Isolation, Profile, Resources, Spec, WorkerIn
 use tonic::Status;
 
 use super::{State, revocations};
-use crate::format::command::Op;
-use crate::format::{Batch, Records, Single, Stop, Tenant};
+use crate::format::{Batch, Records, Single, Tenant};
 
 /// What a job asks of its worker, beyond its spec.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -68,11 +69,6 @@ impl Single {
     pub(super) fn host_for_memory(&self) -> Host<'_> {
         Host::Like { machine: &self.machine, for_e2b: self.is_for_e2b() }
     }
-
-    /// How the fleet ends its wait.
-    pub(crate) fn give_up(&self, stop: Stop) -> Op {
-        if self.is_resuming { Op::GiveUpResuming(stop) } else { Op::Stop(stop) }
-    }
 }
 
 impl Batch {
@@ -124,6 +120,14 @@ fn can_boot(info: &WorkerInfo, spec: &Spec) -> bool {
 fn largest(info: &WorkerInfo) -> Resources {
     let (one, all) = (info.largest.unwrap_or_default(), info.capacity.unwrap_or_default());
     one.less(one.less(all))
+}
+
+/// How many VMs of one size fit.
+pub(super) fn slots(free: Resources, each: Resources) -> u64 {
+    let times = |free: u64, each| free.checked_div(each).unwrap_or(u64::MAX);
+    times(free.cpus.into(), each.cpus.into())
+        .min(times(free.memory_mib, each.memory_mib))
+        .min(times(free.disk_mib, each.disk_mib))
 }
 
 /// A worker that is away or cordoned may come back, so it counts.
@@ -234,69 +238,12 @@ impl State {
         let (size, may_emulate) = (spec.resources(), tenant.may(Privilege::Emulated, unix_ms));
         let able =
             workers(self).filter(|info| self.records.will_start(info, spec, host, may_emulate));
-        let places = able.filter_map(|info| info.capacity).map(|all| {
-            u64::from(all.cpus / size.cpus)
-                .min(all.memory_mib / size.memory_mib)
-                .min(all.disk_mib / size.disk_mib)
-        });
+        let places = able.filter_map(|info| info.capacity).map(|all| slots(all, size));
         match places.fold(0, u64::saturating_add) {
             most if most < count.into() => Err(Status::failed_precondition(format!(
                 "the workers that can run these copies hold {most} in all; ask for fewer"
             ))),
             _ => Ok(()),
         }
-    }
-
-    /// Why waiting work could not start even on an idle fleet.
-    fn why_stuck(&self, tenant: &str, spec: &Spec, host: Host) -> Option<String> {
-        self.check_storage(tenant)
-            .and_then(|()| self.check_runnable(tenant, spec, host, self.time().unix_ms))
-            .err()
-            .map(|status| status.message().into())
-    }
-
-    fn why_single_is_stuck(&self, single: &Single) -> Option<String> {
-        let kernel = self.records.saved_kernel(single);
-        let (host, _) = self.plan_start(single, kernel, self.time().unix_ms);
-        self.why_stuck(&single.tenant, single.spec(), host)
-    }
-
-    pub(super) fn why_batch_is_stuck(&self, batch: &Batch) -> Option<String> {
-        self.why_stuck(
-            &batch.tenant,
-            batch.spec(batch.queue().next().filter(|_| batch.cancel.is_none())?),
-            batch.host(),
-        )
-    }
-
-    /// Cancellations for what is stuck, and has not moved for `patience_us`.
-    pub(crate) fn give_up_on_stuck(&self, patience_us: u64) -> Vec<Op> {
-        let (mut ops, before_us) = (Vec::new(), self.time().uptime_us.saturating_sub(patience_us));
-        for (id, single) in self.waiting_moves().filter(|(_, one)| one.queued_us() < before_us) {
-            let reason = self.why_single_is_stuck(single);
-            ops.extend(reason.map(|reason| single.give_up(Stop { id: id.clone(), reason })));
-        }
-        for account in self.index.accounts.values() {
-            for lane in account.lanes.values() {
-                let singles = lane.values().map(|id| (id, &self.records.singles[id]));
-                let mut old = singles.filter(|(_, one)| one.queued_us() < before_us).peekable();
-                if let Some(reason) = old.peek().and_then(|(_, one)| self.why_single_is_stuck(one))
-                {
-                    let stop = |id: &String| Stop { id: id.clone(), reason: reason.clone() };
-                    ops.extend(old.map(|(id, single)| single.give_up(stop(id))));
-                }
-            }
-            let batches =
-                account.unfinished_batches.iter().map(|number| &self.records.batches[number]);
-            for batch in
-                batches.filter(|batch| batch.active_us < before_us && batch.running.is_empty())
-            {
-                ops.extend(
-                    self.why_batch_is_stuck(batch)
-                        .map(|reason| Op::CancelBatch(Stop { id: batch.id.clone(), reason })),
-                );
-            }
-        }
-        ops
     }
 }
