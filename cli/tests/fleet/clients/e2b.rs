@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::harness::{Cluster, Lab, Node, Site, clients_cache, installed, skip, tool};
+use crate::harness::{Cluster, Lab, Node, Site, installed, node_for, tool};
 
 const INTERPRETER_TESTS: &str = "test_interpreter.py";
 
@@ -20,12 +20,7 @@ fn pytest(lab: &Lab, site: &Site, version: &str, markers: &str) -> Command {
 }
 
 fn node(lab: &Lab, site: &Site) -> Option<Command> {
-    let program = clients_cache().join("node/bin/node");
-    if !program.exists() {
-        skip("the JS SDK: `ops/setup --test` needs micromamba to install Node");
-        return None;
-    }
-    let mut node = lab.client(program, site);
+    let mut node = lab.client(node_for("the JS SDK")?, site);
     node.env("MAYFLY_TEST_JS", installed("js")).arg(folder("js/sdk.test.mjs"));
     Some(node)
 }

@@ -8,7 +8,9 @@ use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::harness::{Cluster, as_root, enter_loopback, eventually, files_holding, noise};
+use crate::harness::{
+    Cluster, as_root, enter_loopback, eventually, files_holding, folder_on_disk, noise, skip,
+};
 
 const ENDPOINT: &str = "http://127.0.0.1:8333";
 const BUCKET: &str = "--blob-store s3://blobs/some/prefix";
@@ -34,7 +36,7 @@ impl Seaweed {
     }
 
     fn start(program: PathBuf) -> Self {
-        let folder = TempDir::with_prefix_in("mayfly-test-", "/var/tmp").unwrap();
+        let folder = folder_on_disk();
         let credentials = json!([{"accessKey": "tester", "secretKey": "right"}]);
         let identity = json!({"name": "tester", "credentials": credentials, "actions": ["Admin"]});
         fs::write(folder.path().join("s3.json"), json!({"identities": [identity]}).to_string())
@@ -86,10 +88,7 @@ fn echo(cluster: &Cluster, text: &str) -> String {
 #[ignore = "slow, and needs seaweedfs"]
 fn templates_and_paused_sandboxes_live_in_the_bucket() {
     let Some(program) = Seaweed::program() else {
-        // Through the descriptor, since the test runner hides what a passing test prints.
-        let notice =
-            "SKIPPED the S3 test: put `weed` on PATH, or micromamba for `ops/setup --all`\n";
-        return std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
+        return skip("the S3 test: put `weed` on PATH, or micromamba for `ops/setup --all`");
     };
     as_root(|| {
         enter_loopback();

@@ -2,47 +2,25 @@
 
 use std::fs;
 use std::process::Command;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, User, column, debian_kernels, eventually, row, tool};
+use crate::harness::{Cluster, User, column, debian_kernels, eventually, repeat_during, row, tool};
 
 /// Runs one task after another until `work` returns. All must succeed at the first attempt. Returns
 /// the kernels that they saw.
 fn under_load(user: User, work: impl FnOnce()) -> Vec<String> {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
-        }
-    }
-    let (has_stopped, mut kernels) = (AtomicBool::new(false), Vec::new());
-    let mut run = || {
+    let run = || {
         let result = user.mayfly("run --json uname -r").finish().expect(0).json();
         let kernel = result["stdout"].as_str().unwrap().trim_end();
         assert_eq!(json!([result["kernel"], result["attempts"]]), json!([kernel, 1]), "{result}");
-        kernels.push(kernel.to_owned());
+        kernel.to_owned()
     };
-    run();
-    thread::scope(|scope| {
-        let _stop = Stop(&has_stopped);
-        scope.spawn(|| {
-            while !has_stopped.load(Relaxed) {
-                run();
-            }
-        });
-        work();
-    });
-    run();
-    kernels
-}
-
-fn status(user: &User) -> Value {
-    user.mayfly("rollout status --json").finish().expect(0).json()
+    let first = run();
+    let meanwhile = repeat_during(Duration::ZERO, run, work);
+    [vec![first], meanwhile, vec![run()]].concat()
 }
 
 fn states(rollout: &Value) -> Vec<String> {
@@ -52,7 +30,7 @@ fn states(rollout: &Value) -> Vec<String> {
 fn await_steps(user: &User, wanted: &[&str]) {
     for (place, state) in wanted.iter().enumerate() {
         eventually(&format!("worker {place} is {state}"), || {
-            states(&status(user))[place] == *state
+            states(&user.rollout())[place] == *state
         });
     }
 }
@@ -127,7 +105,7 @@ fn a_kernel_that_fails_its_gate_stops_at_the_canary() {
 
     let roll_back = |check: &str, reason: &str| {
         cluster.mayfly(&format!("rollout start --guest-kernel {new} --check")).args([check]).ok();
-        eventually("it ends", || status(&cluster)["ended"].is_string());
+        eventually("it ends", || cluster.rollout()["ended"].is_string());
         let rollout = cluster.mayfly("rollout status --watch --json").finish().expect(1).json();
         assert_eq!(rollout["state"], "rolled_back");
         assert!(rollout["reason"].as_str().unwrap().contains(reason), "{rollout}");

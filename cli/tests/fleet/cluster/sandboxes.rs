@@ -1,18 +1,16 @@
 //! Saved sandboxes and ports, across workers, tenants and faults.
 
 use std::fs;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Cluster, User, Wire, curl, eventually, row, tool};
+use crate::harness::{Cluster, User, Wire, curl, eventually, make_certificate, row};
 
 #[test]
 fn a_paused_sandbox_outlives_its_worker_and_its_template() {
-    let mut cluster = Cluster::start(1, "");
-    cluster.add_worker("w1", 2, "");
+    let mut cluster = Cluster::with_slots(2);
     cluster.grant("default", "root");
     fs::create_dir(cluster.path("context")).unwrap();
     fs::write(cluster.path("context/Dockerfile"), "FROM scratch\nCOPY Dockerfile /marker\n")
@@ -57,8 +55,7 @@ fn a_resume_waits_for_quota() {
 
 #[test]
 fn copies_that_must_wait_or_go_elsewhere_come_from_the_store() {
-    let mut cluster = Cluster::start(1, "");
-    cluster.add_worker("w1", 3, "");
+    let mut cluster = Cluster::with_slots(3);
     let lab = cluster.tenant("lab", "--vms 2");
     let original = lab.sandbox("");
     original.exec("", "echo kept >note").ok();
@@ -153,8 +150,8 @@ fn a_revoked_key_takes_its_tokens_and_connections_with_it() {
     forward.wait_for("\n");
     let local = format!("http://{}", forward.stdout().trim_end());
     let sockets = [Wire::websocket(&origin, &token), Wire::websocket(&local, "")];
-    let key = cluster.list("tenant key list lab").remove(0)["id"].take();
-    cluster.mayfly(&format!("tenant key revoke {}", key.as_str().unwrap())).ok();
+    let key = cluster.key_id("lab");
+    cluster.mayfly(&format!("tenant key revoke {key}")).ok();
     curl(&format!("{origin}/?mayfly_token={token}")).expect(401);
     sockets.into_iter().for_each(Wire::expect_cut);
 }
@@ -164,9 +161,8 @@ fn one_tls_port_serves_the_api_and_both_versions_of_http() {
     let mut cluster = Cluster::with_slots(1);
     let sandbox = cluster.sandbox("");
     sandbox.serve(8000);
-    let make = "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -keyout key -out cert \
-        -subj /CN=test -addext basicConstraints=CA:false -addext subjectAltName=IP:127.0.0.1,DNS:*.vms.localhost";
-    tool(Command::new("openssl").args(make.split(' ')).current_dir(cluster.path("")));
+    let names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1,DNS:*.vms.localhost";
+    make_certificate(cluster.path(""), &format!("{names} -keyout key -out cert"));
     let [cert, key] = ["cert", "key"].map(|name| cluster.path(name).display().to_string());
     let node = cluster.node("s1");
     node.stop(Signal::TERM);

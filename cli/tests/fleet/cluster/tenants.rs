@@ -37,10 +37,7 @@ fn a_key_does_only_what_its_scope_allows() {
 fn a_key_that_is_revoked_or_has_expired_is_refused_on_every_replica() {
     let cluster = Cluster::start(3, "");
     let lab = cluster.tenant("lab", "");
-    let revoke = |tenant| {
-        let id = cluster.list(&format!("tenant key list {tenant}")).remove(0)["id"].take();
-        cluster.mayfly(&format!("tenant key revoke {}", id.as_str().unwrap()))
-    };
+    let revoke = |tenant| cluster.mayfly(&format!("tenant key revoke {}", cluster.key_id(tenant)));
     lab.list("batch status");
     revoke("lab").ok();
     for name in ["s1", "s2", "s3"] {
@@ -144,9 +141,9 @@ fn a_revoked_key_loses_the_shell_that_it_has_open() {
     let mut shell = lab.mayfly(&format!("sandbox exec {id} -- sh")).with_stdin().spawn();
     shell.send("echo up\n");
     shell.wait_for("up");
-    let key = cluster.list("tenant key list lab").remove(0)["id"].take();
+    let key = cluster.key_id("lab");
     let other = cluster.with_key(cluster.mayfly("tenant key create lab").word());
-    cluster.mayfly(&format!("tenant key revoke {}", key.as_str().unwrap())).ok();
+    cluster.mayfly(&format!("tenant key revoke {key}")).ok();
     shell.send("touch late\n");
     shell.finish().expect(125).says("revoked");
     other.mayfly(&format!("sandbox exec {id} -- test -e late")).finish().expect(1);

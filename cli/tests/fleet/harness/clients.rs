@@ -1,12 +1,11 @@
 //! Other people's clients, pointed at a lab.
 
-use std::ffi::OsStr;
-use std::io::Write;
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::{env, fs, io, iter};
+use std::{env, fs, iter};
 
-use super::{Lab, ROUTER, Site, binary};
+use super::{Lab, ROUTER, Site, binary, skip};
 
 pub fn clients_cache() -> PathBuf {
     mayfly_worker::host::cache_dir().unwrap().join("clients")
@@ -20,9 +19,20 @@ pub fn installed(name: &str) -> PathBuf {
     path
 }
 
-pub fn skip(what_and_why: &str) {
-    // Through the descriptor, since the test runner hides what a passing test prints.
-    io::stderr().write_all(format!("SKIPPED {what_and_why}\n").as_bytes()).unwrap();
+/// Node.js, or else says that `what` is skipped.
+pub fn node_for(what: &str) -> Option<PathBuf> {
+    let program = clients_cache().join("node/bin/node");
+    if !program.exists() {
+        skip(&format!("{what}: `ops/setup --test` needs micromamba to install Node"));
+        return None;
+    }
+    Some(program)
+}
+
+/// This process's own, after the folder of the binary under test.
+pub fn path_with_binary() -> OsString {
+    let (own, others) = (binary().with_file_name(""), env::var_os("PATH").unwrap());
+    env::join_paths(iter::once(own).chain(env::split_paths(&others))).unwrap()
 }
 
 impl Lab {
@@ -34,11 +44,10 @@ impl Lab {
         client.args(["--mount", "sh", "-c", r#"mount --bind "$0" /etc/resolv.conf && exec "$@""#]);
         client.arg(resolver).arg(program).stdin(Stdio::null());
 
-        let (own, others) = (binary().with_file_name(""), env::var_os("PATH").unwrap());
-        let path = env::join_paths(iter::once(own).chain(env::split_paths(&others))).unwrap();
         let is_kept = |name: &str| name == "HOME" || name.starts_with("MAYFLY_TEST_");
         client.env_clear().envs(env::vars().filter(|(name, _)| is_kept(name)));
-        client.envs(self.fleet.variables()).env("PATH", path).env("PYTHONDONTWRITEBYTECODE", "1");
+        client.envs(self.fleet.variables()).env("PATH", path_with_binary());
+        client.env("PYTHONDONTWRITEBYTECODE", "1");
         client.env("MAYFLY_TEST_SITE", &site.domain).env("MAYFLY_TEST_SITE_IP", &site.ip);
         client.env("MAYFLY_TEST_SITE_LOG", self.internet.path("log"));
         client.env("MAYFLY_TEST_CA", self.internet.path("ca.pem"));

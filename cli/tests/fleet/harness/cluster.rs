@@ -1,14 +1,14 @@
 //! A fleet of separate daemons on loopback, put together the way an operator does it.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::{fs, thread};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Internet, Node, User, eventually};
+use super::{Internet, Node, User, eventually, folder_on_disk};
 
 /// It dereferences to its first admin.
 pub struct Cluster {
@@ -35,7 +35,7 @@ impl Cluster {
             urls: BTreeMap::new(),
             admin: User::default(),
             scheduler_options: options.into(),
-            folder: TempDir::with_prefix_in("mayfly-test-", "/var/tmp").unwrap(),
+            folder: folder_on_disk(),
         };
         cluster.scheduler("s1", "");
         cluster.bring_up("s1");
@@ -154,7 +154,6 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        self.nodes.iter().filter(|_| thread::panicking()).for_each(Node::show_log);
-        self.nodes.sort_by_key(|node| !node.is_worker());
+        Node::wind_down(&mut self.nodes);
     }
 }

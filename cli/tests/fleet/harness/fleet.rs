@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Call, Sandbox, User, eventually, mayfly};
+use super::{Call, Sandbox, User, eventually, folder_on_disk, last_lines, mayfly};
 
 static SHARED: OnceLock<Result<Fleet, String>> = OnceLock::new();
 static TURNS: RwLock<()> = RwLock::new(());
@@ -91,8 +91,7 @@ impl Fleet {
     }
 
     pub(super) fn try_start(cpus: u32, options: &str) -> Result<Self, String> {
-        // /tmp is often held in memory.
-        let folder = TempDir::with_prefix_in("mayfly-test-", "/var/tmp").unwrap();
+        let folder = folder_on_disk();
         let log = File::create(folder.path().join("log")).unwrap();
         let emulate = if isolation() == "emulated" { "--emulate" } else { "" };
         let Call(mut dev) =
@@ -220,12 +219,7 @@ impl Fleet {
     fn logs(&self) -> String {
         let tail = |path: PathBuf| {
             let log = fs::read_to_string(&path).unwrap_or_default();
-            let lines: Vec<_> = log.lines().collect();
-            format!(
-                "--- {}\n{}\n",
-                path.display(),
-                lines[lines.len().saturating_sub(20)..].join("\n")
-            )
+            format!("--- {}\n{}\n", path.display(), last_lines(&log, 20))
         };
         let dev = self.folder.path().join("log");
         [dev, self.path("scheduler-1/log"), self.path("worker-1/log")].map(tail).concat()

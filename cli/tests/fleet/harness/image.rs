@@ -89,7 +89,7 @@ impl Layer {
 }
 
 pub fn sha256(data: &[u8]) -> String {
-    digest(&SHA256, data).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(digest(&SHA256, data))
 }
 
 /// What `docker save` wrote before version 25. `config` holds `Env`, `User` and the like.

@@ -18,7 +18,7 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space,
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::tool;
+use super::{folder_on_disk, make_certificate, tool};
 
 pub const ROUTER: &str = "198.51.100.1";
 pub const WORKER: &str = "198.51.100.2";
@@ -134,7 +134,7 @@ impl Internet {
         fleet.assert_sealed();
         world.assert_sealed();
 
-        let folder = TempDir::with_prefix_in("mayfly-test-", "/var/tmp").unwrap();
+        let folder = folder_on_disk();
         let mut mocks = Command::new("python3");
         mocks.args(["-ISc", include_str!("mocks.py"), &SITES.to_string()]).current_dir(&folder);
         let mut mocks =
@@ -161,12 +161,11 @@ impl Internet {
 
     /// A certificate for a name, from this internet's authority, and its key.
     pub fn certify(&self, name: &str) -> (PathBuf, PathBuf) {
-        let words = format!(
-            "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=fleet \
-            -addext subjectAltName=DNS:{name} -addext basicConstraints=CA:FALSE \
-            -CA ca.pem -CAkey ca.key -out {name}.pem -keyout {name}.key"
+        let options = format!(
+            "-subj /CN=fleet -addext subjectAltName=DNS:{name} \
+             -CA ca.pem -CAkey ca.key -out {name}.pem -keyout {name}.key"
         );
-        tool(Command::new("openssl").args(words.split(' ')).current_dir(&self.folder));
+        make_certificate(&self.folder, &options);
         (self.path(&format!("{name}.pem")), self.path(&format!("{name}.key")))
     }
 

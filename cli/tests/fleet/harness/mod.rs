@@ -20,15 +20,19 @@ mod user;
 mod wan;
 mod web;
 
+use std::io::{self, Write};
+use std::path::Path;
 use std::process::Command;
-use std::thread::sleep;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
+use tempfile::TempDir;
 
 pub use batch::{by_id, lines, scripts};
 pub use call::{Call, Finished, Process, binary, mayfly};
-pub use clients::{clients_cache, installed, skip};
+pub use clients::{clients_cache, installed, node_for, path_with_binary};
 pub use cluster::Cluster;
 pub use fleet::{Fleet, isolation};
 pub use host::{Footprint, files_holding, is_alive};
@@ -61,6 +65,39 @@ pub fn within(deadline: Duration, what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Repeats `step` on another thread, each time after `pause`, for as long as `work` takes.
+pub fn repeat_during<T: Send>(
+    pause: Duration,
+    mut step: impl FnMut() -> T + Send,
+    work: impl FnOnce(),
+) -> Vec<T> {
+    let (working, done) = mpsc::channel::<()>();
+    let repeat = move || {
+        let mut results = Vec::new();
+        while done.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+            results.push(step());
+        }
+        results
+    };
+    thread::scope(|scope| {
+        // Moved here, so that a panic in `work` drops it before the scope waits.
+        let (repeating, working) = (scope.spawn(repeat), working);
+        work();
+        drop(working);
+        repeating.join().unwrap()
+    })
+}
+
+pub fn skip(what_and_why: &str) {
+    // Through the descriptor, since the test runner hides what a passing test prints.
+    io::stderr().write_all(format!("SKIPPED {what_and_why}\n").as_bytes()).unwrap();
+}
+
+/// Not under /tmp, which is often held in memory.
+pub fn folder_on_disk() -> TempDir {
+    TempDir::with_prefix_in("mayfly-test-", "/var/tmp").unwrap()
+}
+
 /// Bytes of every value, in an order that shows a lost, doubled or swapped chunk.
 pub fn noise(len: usize) -> Vec<u8> {
     let step = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
@@ -75,6 +112,21 @@ pub fn tool(command: &mut Command) -> String {
         [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
     assert!(output.status.success(), "{command:?} failed:\n{stdout}\n{stderr}");
     stdout.into()
+}
+
+/// Has OpenSSL make a key and a server's certificate in `folder`. `options` name both, and their files.
+#[track_caller]
+pub fn make_certificate(folder: impl AsRef<Path>, options: &str) {
+    let words = format!(
+        "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 \
+         -addext basicConstraints=CA:FALSE {options}"
+    );
+    tool(Command::new("openssl").args(words.split_whitespace()).current_dir(folder));
+}
+
+fn last_lines(log: &str, count: usize) -> String {
+    let lines = Vec::from_iter(log.lines());
+    lines[lines.len().saturating_sub(count)..].join("\n")
 }
 
 /// One field of each row, as text.

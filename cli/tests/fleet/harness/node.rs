@@ -4,12 +4,13 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
+use std::thread;
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::call::mayfly_at;
 use super::internet::Namespace;
-use super::{Call, binary, eventually};
+use super::{Call, binary, eventually, last_lines};
 
 pub struct Node {
     pub name: String,
@@ -73,11 +74,12 @@ impl Node {
         fs::read_to_string(self.dir.with_extension("log")).unwrap_or_default()
     }
 
-    /// Its last lines, for a test that has failed.
-    pub(super) fn show_log(&self) {
-        let log = self.log();
-        let lines = Vec::from_iter(log.lines());
-        eprintln!("--- {}\n{}", self.name, lines[lines.len().saturating_sub(15)..].join("\n"));
+    /// Shows the end of each log if the test has failed, and has the workers dropped first.
+    pub(super) fn wind_down(nodes: &mut [Self]) {
+        for node in nodes.iter().filter(|_| thread::panicking()) {
+            eprintln!("--- {}\n{}", node.name, last_lines(&node.log(), 15));
+        }
+        nodes.sort_by_key(|node| !node.is_worker());
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -121,12 +123,8 @@ impl Node {
 
     #[track_caller]
     pub fn fails_with(&mut self, words: &str) {
-        eventually(&format!("{} stops", self.name), || !self.is_running());
-        let (status, log) = (self.process.as_mut().unwrap().wait().unwrap(), self.log());
-        assert!(
-            status.code() == Some(1) && log.contains(words),
-            "{status}, and no {words:?} in:\n{log}"
-        );
+        let (code, log) = (self.exit_code(), self.log());
+        assert!(code == Some(1) && log.contains(words), "{code:?}, and no {words:?} in:\n{log}");
     }
 }
 

@@ -1,14 +1,14 @@
 //! Regions, each in a network namespace of its own, with slow links between them that a test can cut.
 //! The test has a namespace too, from which it always reaches every public port, with no delay.
 
+use std::fs;
 use std::path::PathBuf;
-use std::{fs, thread};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
 use super::wan::{self, Wan};
-use super::{Node, User, as_root, enter_loopback, eventually};
+use super::{Node, User, as_root, enter_loopback, eventually, folder_on_disk};
 
 const SITES: usize = 5;
 
@@ -33,7 +33,7 @@ impl Regions {
                 places: Vec::new(),
                 key: String::new(),
                 wan: Wan::new(SITES),
-                folder: TempDir::with_prefix_in("mayfly-test-", "/var/tmp").unwrap(),
+                folder: folder_on_disk(),
             };
             let home = names[0];
             let naming = if home == "home" { String::new() } else { format!("--region {home}") };
@@ -185,7 +185,6 @@ impl Regions {
 
 impl Drop for Regions {
     fn drop(&mut self) {
-        self.nodes.iter().filter(|_| thread::panicking()).for_each(Node::show_log);
-        self.nodes.sort_by_key(|node| !node.is_worker());
+        Node::wind_down(&mut self.nodes);
     }
 }

@@ -38,6 +38,18 @@ impl User {
         self.mayfly(&format!("batch results {batch} --follow")).ok()
     }
 
+    /// The latest.
+    #[track_caller]
+    pub fn rollout(&self) -> Value {
+        self.mayfly("rollout status --json").finish().expect(0).json()
+    }
+
+    /// Of the first of the tenant's keys that is listed.
+    #[track_caller]
+    pub fn key_id(&self, tenant: &str) -> String {
+        self.list(&format!("tenant key list {tenant}"))[0]["id"].as_str().unwrap().into()
+    }
+
     pub fn with_key(&self, key: String) -> Self {
         Self { key, ..self.clone() }
     }

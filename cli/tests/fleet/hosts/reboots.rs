@@ -5,18 +5,15 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use mayfly_worker::host::{find_program, firecracker_version};
 use serde_json::Value;
-use tempfile::TempDir;
 
 use crate::harness::metal::{Metal, OUTSIDE, PATIENCE};
 use crate::harness::{
-    Call, Cluster, Finished, Sandbox, User, as_root, column, debian_kernels, enter_loopback, tool,
-    within,
+    Call, Cluster, Finished, Sandbox, User, as_root, column, debian_kernels, enter_loopback,
+    folder_on_disk, repeat_during, skip, tool, within,
 };
 
 const PUBLISH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../ops/tests/publish");
@@ -26,14 +23,12 @@ const BETWEEN_TASKS: Duration = Duration::from_secs(3);
 #[ignore = "slow: two emulated hosts install a kernel and reboot"]
 fn hosts_change_their_kernel_and_firecracker_and_no_task_fails() {
     if find_program("firecracker").is_none() || find_program("jailer").is_none() {
-        // Through the descriptor, since the test runner hides what a passing test prints.
-        let notice = "SKIPPED the test of hosts' reboots: put firecracker and jailer on PATH\n";
-        return std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
+        return skip("the test of hosts' reboots: put firecracker and jailer on PATH");
     }
     as_root(|| {
         // GRUB would choose the newer by itself, so going to the older is the harder way.
         let [(old, old_package), (new, package)] = debian_kernels();
-        let folder = TempDir::with_prefix_in("mayfly-test-", "/var/tmp").unwrap();
+        let folder = folder_on_disk();
         let mut hosts = [1, 2].map(|number| Metal::install(folder.path(), number, &old_package));
         enter_loopback();
         hosts.iter_mut().for_each(Metal::power_on);
@@ -136,23 +131,15 @@ fn roll(fleet: &User, options: &str, state: &str) -> Value {
 
 /// One task after another for as long as `work` takes. Each must succeed at its first attempt.
 fn under_load(fleet: &User, work: impl FnOnce()) {
-    let (working, done) = mpsc::channel::<()>();
-    let load = move || {
-        let (mut results, mut slowest) = (Vec::new(), Duration::ZERO);
-        while done.recv_timeout(BETWEEN_TASKS) == Err(RecvTimeoutError::Timeout) {
-            let began = Instant::now();
-            results.push(patiently(fleet.mayfly("run --json -- echo hello")).expect(0).json());
-            slowest = slowest.max(began.elapsed());
-        }
-        eprintln!("{} tasks ran, and the slowest took {slowest:.1?}", results.len());
-        results
+    let mut slowest = Duration::ZERO;
+    let run = || {
+        let began = Instant::now();
+        let result = patiently(fleet.mayfly("run --json -- echo hello")).expect(0).json();
+        slowest = slowest.max(began.elapsed());
+        result
     };
-    let results = thread::scope(|scope| {
-        let (load, working) = (scope.spawn(load), working);
-        work();
-        drop(working);
-        load.join().unwrap()
-    });
+    let results = repeat_during(BETWEEN_TASKS, run, work);
+    eprintln!("{} tasks ran, and the slowest took {slowest:.1?}", results.len());
     let seen = |field| Vec::from_iter(BTreeSet::from_iter(column(&results, field)));
     assert_eq!(seen("stdout"), ["hello\n"]);
     assert_eq!(seen("attempts"), ["1"]);

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
-use std::sync::mpsc::{self, TryRecvError};
-use std::thread;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Cluster, Process, User, binary, by_id, curl, eventually, scripts, tool};
+use crate::harness::{
+    Cluster, Process, User, binary, by_id, curl, eventually, repeat_during, scripts, tool,
+};
 
 /// It runs until it is sent a line.
 fn waiting_task(user: &User, options: &str) -> Process {
@@ -34,23 +35,12 @@ fn await_log(cluster: &mut Cluster, name: &str, words: &str) {
 
 /// Batches, one after another for as long as `work` takes. Returns all their results.
 fn under_batches(user: &User, work: impl FnOnce()) -> Vec<Value> {
-    let (working, done) = mpsc::channel::<()>();
-    let load = move || {
-        let mut results = Vec::new();
-        while done.try_recv() == Err(TryRecvError::Empty) {
-            let batch =
-                by_id(&user.mayfly("batch run -").given(scripts(6, "sleep .2; echo x")).ok());
-            assert_eq!(batch.len(), 6);
-            results.extend(batch.into_values());
-        }
-        results
+    let run = || {
+        let batch = by_id(&user.mayfly("batch run -").given(scripts(6, "sleep .2; echo x")).ok());
+        assert_eq!(batch.len(), 6);
+        batch.into_values()
     };
-    thread::scope(|scope| {
-        let (load, working) = (scope.spawn(load), working);
-        work();
-        drop(working);
-        load.join().unwrap()
-    })
+    repeat_during(Duration::ZERO, run, work).into_iter().flatten().collect()
 }
 
 #[test]

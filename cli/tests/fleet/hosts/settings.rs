@@ -1,21 +1,18 @@
 //! Daemons that are set up the way the package does it: by a file, a token's file and certificates.
 
 use std::fs;
-use std::process::Command;
 
 use rustix::process::Signal;
 
-use crate::harness::{Cluster, User, eventually, mayfly, tool};
+use crate::harness::{Cluster, User, eventually, make_certificate, mayfly};
 
 #[test]
 fn a_scheduler_joins_by_files_and_takes_up_a_renewed_certificate() {
     let mut cluster = Cluster::start(1, "");
     let folder = cluster.path("");
     let certify = |name: &str| {
-        let make = "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -keyout key -out chain \
-            -addext basicConstraints=CA:false -addext subjectAltName=IP:127.0.0.1 -subj";
-        let words = make.split_whitespace();
-        tool(Command::new("openssl").args(words).arg(format!("/CN={name}")).current_dir(&folder));
+        let options = "-keyout key -out chain -addext subjectAltName=IP:127.0.0.1";
+        make_certificate(&folder, &format!("{options} -subj /CN={name}"));
         fs::copy(folder.join("chain"), folder.join(name)).unwrap();
     };
     certify("first");

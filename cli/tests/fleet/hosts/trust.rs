@@ -9,9 +9,10 @@ use mayfly_worker::Trust;
 use mayfly_worker::jail::helper::Settings;
 use mayfly_worker::jail::installer::Request;
 use mayfly_worker::jail::{Jails, Program};
-use tempfile::TempDir;
 
-use crate::harness::{Cluster, as_root, binary, debian_kernels, eventually, sha256};
+use crate::harness::{
+    Cluster, as_root, binary, debian_kernels, eventually, folder_on_disk, sha256,
+};
 
 fn write(path: PathBuf, mode: u32, text: &str) -> PathBuf {
     fs::write(&path, text).unwrap();
@@ -26,7 +27,7 @@ fn step(folder: &Path, script: &str) -> PathBuf {
 #[test]
 fn the_helper_makes_jails_during_an_install() {
     as_root(|| {
-        let folder = TempDir::with_prefix_in("mayfly-test-", "/var/tmp").unwrap();
+        let folder = folder_on_disk();
         let path = |name| folder.path().join(name);
         let trust = Trust {
             digests: Some(write(path("digests"), 0o644, "")),

@@ -23,10 +23,6 @@ fn add_hollow_kernel(regions: &Regions, version: &str) {
         .ok();
 }
 
-fn status(user: &User) -> Value {
-    user.mayfly("rollout status --json").finish().expect(0).json()
-}
-
 /// As `REGION STATE`, in order.
 fn legs(rollout: &Value) -> Vec<String> {
     let [regions, states] =
@@ -36,7 +32,7 @@ fn legs(rollout: &Value) -> Vec<String> {
 
 #[track_caller]
 fn await_legs(user: &User, wanted: &[&str]) {
-    eventually(&format!("the regions are {wanted:?}"), || legs(&status(user)) == wanted);
+    eventually(&format!("the regions are {wanted:?}"), || legs(&user.rollout()) == wanted);
 }
 
 /// How many of the region's own rollouts have started.
@@ -68,7 +64,7 @@ fn a_rollout_takes_regions_in_order_through_a_partition_and_a_restart() {
         regions.node("us-s1").stop(Signal::KILL);
         regions.bring_up("us-s1");
         eventually("it says what it waits for", || {
-            status(&us)["reason"].as_str().unwrap().contains("eu can't be reached")
+            us.rollout()["reason"].as_str().unwrap().contains("eu can't be reached")
         });
         assert_eq!(all.map(|name| starts(regions, name)), [0, 0, 1]);
         let mut watch = us.mayfly("rollout status --watch").spawn();
@@ -84,7 +80,7 @@ fn a_rollout_takes_regions_in_order_through_a_partition_and_a_restart() {
         regions.await_seen("us", "ap", "unreachable");
         us.mayfly(start).ok();
         eventually("it gets to ap", || {
-            status(&us)["reason"].as_str().unwrap().starts_with("at ap")
+            us.rollout()["reason"].as_str().unwrap().starts_with("at ap")
         });
         us.mayfly("rollout cancel").ok();
         regions.await_seen("ap", "us", "unreachable");
@@ -114,9 +110,9 @@ fn a_region_that_rolls_back_stops_the_chain() {
         ] {
             assert_eq!(starts(regions, "ap"), 0);
             us.mayfly(&format!("{start} {check}")).ok();
-            eventually("eu starts", || legs(&status(&us))[1] != "eu planned");
+            eventually("eu starts", || legs(&us.rollout())[1] != "eu planned");
             await_legs(&us, &ends);
-            eventually("it ends", || status(&us)["ended"].is_string());
+            eventually("it ends", || us.rollout()["ended"].is_string());
             assert_eq!(kernel_in_eu(regions), *kernel);
         }
     });
