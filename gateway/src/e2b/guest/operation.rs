@@ -89,19 +89,10 @@ impl Operation {
         Ok(())
     }
 
-    fn take_report(&mut self) -> Result<Option<Report>, Status> {
-        let mut rest = &self.printed[..];
-        let length = prost::decode_length_delimiter(&mut rest).ok();
-        let Some(encoded) = length.and_then(|length| rest.get(..length)) else { return Ok(None) };
-        let report = FileReport::decode(encoded).ok().and_then(|report| report.report);
-        self.printed.advance(self.printed.len() - rest.len() + encoded.len());
-        report.ok_or_else(garbled).map(Some)
-    }
-
     /// `None` once the operation has succeeded.
     pub async fn next_report(&mut self) -> Result<Option<Report>, Status> {
         loop {
-            match self.take_report()? {
+            match take_report(&mut self.printed)? {
                 Some(Report::Failure(failure)) => {
                     while !self.is_over() {
                         self.listen().await?;
@@ -150,6 +141,15 @@ impl Operation {
     }
 }
 
+fn take_report(printed: &mut BytesMut) -> Result<Option<Report>, Status> {
+    let mut rest = &printed[..];
+    let length = prost::decode_length_delimiter(&mut rest).ok();
+    let Some(encoded) = length.and_then(|length| rest.get(..length)) else { return Ok(None) };
+    let report = FileReport::decode(encoded).ok().and_then(|report| report.report);
+    printed.advance(printed.len() - rest.len() + encoded.len());
+    report.ok_or_else(garbled).map(Some)
+}
+
 fn code_of(cause: Cause) -> Code {
     match cause {
         Cause::Missing => Code::NotFound,
@@ -158,5 +158,37 @@ fn code_of(cause: Cause) -> Code {
         Cause::Denied => Code::PermissionDenied,
         Cause::Full => DISK_FULL,
         Cause::Other => Code::Internal,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mayfly_proto::guest::{FileEntry, FileOpened};
+
+    use super::*;
+
+    /// With whether they ended in a garbled one.
+    fn reports(input: &[u8], piece_bytes: usize) -> (Vec<Report>, bool) {
+        let (mut printed, mut reports) = (BytesMut::new(), Vec::new());
+        for piece in input.chunks(piece_bytes) {
+            printed.extend_from_slice(piece);
+            while let Some(report) = take_report(&mut printed).transpose() {
+                let Ok(report) = report else { return (reports, true) };
+                reports.push(report);
+            }
+        }
+        (reports, false)
+    }
+
+    #[test]
+    fn mangled_reports_read_the_same_however_they_are_cut() {
+        let entry = FileEntry { path: "/a/b".into(), mode: 0o644, ..FileEntry::default() };
+        let sent = vec![Report::Entry(entry), Report::Opened(FileOpened::default())];
+        let encode = |report| FileReport { report: Some(report) }.encode_length_delimited_to_vec();
+        let sample = Vec::from_iter(sent.iter().cloned().flat_map(encode));
+        assert_eq!(reports(&sample, 1), (sent, false));
+        mayfly_fuzz::fuzz(2000, &[sample], |input| {
+            assert_eq!(reports(input, 1), reports(input, usize::MAX));
+        });
     }
 }

@@ -99,4 +99,21 @@ mod tests {
         assert!(log.unsaved.last().unwrap().text.contains("takes no more"));
         assert_eq!((log.tail.len(), &**log.tail.back().unwrap()), (TAIL_LINES, "why"));
     }
+
+    #[test]
+    fn mangled_output_becomes_the_same_plain_lines_however_it_is_cut() {
+        let lines = |input: &[u8], piece_bytes| {
+            let mut log = Log::default();
+            input
+                .chunks(piece_bytes)
+                .for_each(|piece| log.add(Progress::Output(piece.to_vec().into())));
+            log.end_line();
+            Vec::from_iter(log.unsaved.into_iter().map(|line| line.text))
+        };
+        mayfly_fuzz::fuzz(2000, &["one\r\ntwo\x1b[2J\u{9b}é\nthree"], |input| {
+            let whole = lines(input, usize::MAX);
+            assert!(!whole.concat().contains(char::is_control), "{whole:?}");
+            assert_eq!(lines(input, 3), whole);
+        });
+    }
 }
