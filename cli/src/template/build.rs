@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use mayfly_builder::dockerfile::Dockerfile;
 use mayfly_builder::recipe::{Recipe, in_shell};
 use mayfly_builder::{Location, Options};
