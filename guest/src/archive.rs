@@ -14,6 +14,8 @@ use mayfly_proto::flow::MAX_CHUNK;
 use rustix::pipe::{SpliceFlags, splice};
 use tar::{Archive, Builder, Entry, EntryType, Header};
 
+use crate::launcher::raw_stdout;
+
 const BLOCK: u64 = 512;
 
 /// Stdin, from which a file's contents can be moved by the kernel, behind the back of `tar`.
@@ -131,9 +133,7 @@ fn put_large(entry: &Entry<impl Read>, path: &Path, input: &Input) -> io::Result
 
 /// Prints on stderr the index of each output that it could not read whole.
 pub fn pack(outputs: &[String], work: &Path) -> Result<()> {
-    // Not `Stdout`, which would flush at every newline.
-    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let mut archive = Builder::new(BufWriter::with_capacity(MAX_CHUNK, stdout));
+    let mut archive = Builder::new(BufWriter::with_capacity(MAX_CHUNK, raw_stdout()?));
     for (index, output) in outputs.iter().enumerate() {
         let path = work.join(output);
         let name = index.to_string();

@@ -4,8 +4,8 @@
 //! only `execve` is left. Files are packed and unpacked here too, with the command's own rights.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read};
-use std::os::fd::FromRawFd;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, FromRawFd};
 use std::os::unix::fs::fchown;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -51,6 +51,11 @@ impl Job {
         let job = *Self::ALL.get(usize::from(job))?;
         Some((job, Command::decode(command).ok()?, u32::from_ne_bytes(terminal)))
     }
+}
+
+/// `Stdout` would flush at every newline.
+pub fn raw_stdout() -> io::Result<File> {
+    Ok(io::stdout().as_fd().try_clone_to_owned()?.into())
 }
 
 pub fn main(settings: &[String]) -> ! {
@@ -188,7 +193,7 @@ fn execute(mut command: Command, Account { name, home, .. }: &Account, cwd: &Pat
         .envs(&command.env)
         .exec();
     if error.kind() == ErrorKind::NotFound {
-        eprintln!("mayfly: {program}: command not found");
+        eprintln!("{COMPLAINT}{program}: command not found");
         return Ok(NOT_FOUND);
     }
     Err(error).context(program.clone())

@@ -17,8 +17,7 @@ pub struct Root(OwnedFd);
 
 impl Root {
     pub fn new() -> io::Result<Self> {
-        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-        Ok(Self(rustix::mount::open_tree(CWD, "/", flags)?))
+        bare().map(Self)
     }
 
     /// Opens a plain file, or makes it and its folders.
@@ -53,6 +52,12 @@ impl Root {
         file.write_all_at(&new, 0)?;
         if new.len() < old.len() { file.set_len(new.len() as u64) } else { Ok(()) }
     }
+}
+
+/// A mount of the root alone, without `/proc` or any other that lies over it.
+pub fn bare() -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    Ok(rustix::mount::open_tree(CWD, "/", flags)?)
 }
 
 /// Opens a plain file as a command sees it.

@@ -11,42 +11,48 @@ mod writer;
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use mayfly_proto::TASK_DIR;
 use mayfly_proto::flow::MAX_CHUNK;
+use mayfly_proto::process::COMPLAINT;
 use mayfly_proto::types::Capture;
-use rustix::mount::OpenTreeFlags;
 
 use self::baseline::Baseline;
 use self::writer::Writer;
-use crate::{layout, trust};
+use crate::boot::PRIVATE;
+use crate::launcher::raw_stdout;
+use crate::{layout, root, trust};
 
-const TEMPLATE: &str = "/dev/.mayfly/template";
-const UPPER: &str = "/dev/.mayfly/disk/files";
-const BASELINE: &str = "/dev/.mayfly/disk/baseline";
+const TEMPLATE: &str = "template";
+const UPPER: &str = "disk/files";
+const BASELINE: &str = "disk/baseline";
+
+fn private(name: &str) -> PathBuf {
+    Path::new(PRIVATE).join(name)
+}
 
 /// Starts to count changes, unless that has happened already.
 pub fn mark() -> Result<()> {
-    if fs::exists(BASELINE)? {
+    if fs::exists(private(BASELINE))? {
         return Ok(());
     }
-    Baseline::scan(UPPER.as_ref())?.store(BASELINE.as_ref())
+    Baseline::scan(&private(UPPER))?.store(&private(BASELINE))
 }
 
 /// Writes a layer to stdout.
 pub fn capture(kind: Capture) -> Result<()> {
     match kind {
         Capture::None => Ok(()),
-        Capture::Template => layer::write_all(TEMPLATE.as_ref(), stdout()?),
+        Capture::Template => layer::write_all(&private(TEMPLATE), stdout()?),
         Capture::Changes => {
-            let before = Baseline::load(BASELINE.as_ref())?;
-            let now = Baseline::scan(UPPER.as_ref())?;
+            let before = Baseline::load(&private(BASELINE))?;
+            let now = Baseline::scan(&private(UPPER))?;
             let _root = enter_bare_root()?;
             layer::write_changes(".".as_ref(), before.changes(&now), stdout()?)?;
-            now.store(BASELINE.as_ref())
+            now.store(&private(BASELINE))
         }
     }
 }
@@ -66,19 +72,16 @@ pub fn place(args: &[String]) -> Result<i32> {
 }
 
 fn report(outcome: Result<()>) -> i32 {
-    outcome.inspect_err(|error| eprintln!("mayfly: {error:#}")).is_err().into()
+    outcome.inspect_err(|error| eprintln!("{COMPLAINT}{error:#}")).is_err().into()
 }
 
-/// Not `Stdout`, which would flush at every newline.
 fn stdout() -> Result<Writer<BufWriter<File>>> {
-    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    Ok(Writer::new(BufWriter::with_capacity(MAX_CHUNK, stdout)))
+    Ok(Writer::new(BufWriter::with_capacity(MAX_CHUNK, raw_stdout()?)))
 }
 
-/// Makes the current folder the root as an image has it, without `/proc` or any other mount.
+/// Makes the current folder the root as an image has it.
 fn enter_bare_root() -> Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let root = rustix::mount::open_tree(rustix::fs::CWD, "/", flags).context("open the root")?;
+    let root = root::bare().context("open the root")?;
     rustix::process::fchdir(&root)?;
     Ok(root)
 }

@@ -5,7 +5,6 @@ mod entry;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::Path;
 
@@ -17,11 +16,11 @@ use mayfly_proto::guest::{FileFailure, FileMetadata, FileOpened, FileReport};
 use prost::Message;
 
 use crate::account::{Account, Tables};
+use crate::launcher::raw_stdout;
 
 /// An empty path stands for `cwd`.
 pub fn serve(args: &[String], account: &Account, cwd: &Path) -> Result<i32> {
-    // Not `Stdout`, which would flush at every newline.
-    let out = BufWriter::new(File::from(io::stdout().as_fd().try_clone_to_owned()?));
+    let out = BufWriter::new(raw_stdout()?);
     let mut files = Files { out, tables: Tables::read()?, account, cwd };
     let outcome = files.operate(args, &mut io::stdin().lock());
     if let Err(error) = &outcome {
