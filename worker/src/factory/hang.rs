@@ -70,4 +70,16 @@ mod tests {
         assert_eq!(last_words(&console), "Error: no disk | Kernel panic - init");
         assert_eq!(last_words("1\n2\n3\n4\n5\n6\n7"), "2 | 3 | 4 | 5 | 6 | 7");
     }
+
+    #[test]
+    fn the_last_words_of_a_mangled_console_are_one_short_line() {
+        let long = format!("{}\n", "é".repeat(2 * MAX_LINE_CHARS)).repeat(2 * LAST_LINES);
+        let samples = ["Error: no disk\r\n\r\nKernel panic - init\r\nframe\r\n", &long];
+        mayfly_fuzz::fuzz(5000, &samples, |console| {
+            let console = String::from_utf8_lossy(console);
+            let words = last_words(&console);
+            assert!(words.chars().count() <= LAST_LINES * (MAX_LINE_CHARS + " | ".len()));
+            assert!(!words.contains('\n') && words.is_empty() == console.trim().is_empty());
+        });
+    }
 }

@@ -75,4 +75,17 @@ mod tests {
         assert_eq!(outcome(Some(148), None, false, ""), Outcome::Crashed);
         assert_eq!(outcome(Some(0), None, false, "terminating on signal 15"), Outcome::Crashed);
     }
+
+    #[test]
+    fn a_mangled_console_earns_no_retry_and_gives_one_short_line() {
+        let long = format!("Kernel panic - {}\n", "é".repeat(2 * MAX_QUOTE_CHARS));
+        let samples = ["terminating on signal 15\r\n[1.0] Kernel panic - init\r\nframe\r\n", &long];
+        mayfly_fuzz::fuzz(5000, &samples, |console| {
+            let console = String::from_utf8_lossy(console).into();
+            let exit = Ending { code: Some(0), console, ..Ending::default() }.verdict();
+            assert_eq!(exit.outcome(), Outcome::Crashed);
+            let quoted = exit.reason.trim_start_matches("the guest kernel panicked: ");
+            assert!(quoted.chars().count() <= MAX_QUOTE_CHARS && !quoted.contains('\n'));
+        });
+    }
 }
