@@ -2,7 +2,9 @@
 
 use std::convert::Infallible;
 use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use hyper::body::Incoming;
@@ -29,10 +31,12 @@ use crate::regions::route::{Arrival, Steered};
 use crate::telemetry::{count_e2b, count_grpc};
 use crate::{Gateway, Tls};
 
-/// How long an HTTP/1 connection may take over a request's head, or stay idle before one.
+/// How long a connection may take over its first request's head, and in HTTP/1 over each later one.
 const HEAD_LIMIT: Duration = Duration::from_secs(60);
 /// Of what an HTTP/1 connection holds in each direction, and so of a head.
 pub const HTTP1_BUFFER_BYTES: usize = 128 << 10;
+/// A caller's further calls wait at its own end.
+const MAX_STREAMS: u32 = 100_000;
 const PIPE_BYTES: usize = 1 << 20;
 
 pub struct Front {
@@ -59,8 +63,7 @@ pub fn http() -> auto::Builder<TokioExecutor> {
         .max_frame_size(net::MAX_FRAME)
         .initial_stream_window_size(net::STREAM_WINDOW)
         .initial_connection_window_size(net::CONNECTION_WINDOW)
-        // Until a limit is named, httpcore allows itself one stream on a connection.
-        .max_concurrent_streams(u32::MAX);
+        .max_concurrent_streams(MAX_STREAMS);
     http
 }
 
@@ -113,10 +116,17 @@ impl Front {
         socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         peer: IpAddr,
     ) {
-        let front = Arc::clone(self);
-        let route = service_fn(move |request| Arc::clone(&front).route(request, peer));
+        let has_asked = AtomicBool::new(false);
+        let route = service_fn(|request| {
+            has_asked.store(true, Ordering::Relaxed);
+            Arc::clone(self).route(request, peer)
+        });
         let connection = self.http.serve_connection_with_upgrades(TokioIo::new(socket), route);
-        self.gateway.closing.serve(connection).await;
+        let mut served = pin!(self.gateway.closing.serve(connection));
+        // Hyper's own limits start only once it knows which version of HTTP this is.
+        if timeout(HEAD_LIMIT, &mut served).await.is_err() && has_asked.load(Ordering::Relaxed) {
+            served.await;
+        }
     }
 
     pub async fn route(
