@@ -133,8 +133,11 @@ impl Driver for Qemu {
         let mut args = machine(spec, &format!("mem-path={},share=on", in_jail(file::MEMORY)));
         // Calibrating the clock fails on a busy host, so the guest is told its rate.
         let tsc_khz = blocking(|| Ok(tsc_khz())).await?;
+        // QEMU before 8.0 can leave rubbish in the flags after `cmpxchg16b`. The kernel's allocator
+        // would use it all the time, and panic when an interrupt came right behind one.
         let kernel_args = format!(
-            "{KERNEL_ARGS} reboot=t tsc=reliable tsc_early_khz={tsc_khz} MAYFLY_CHANNEL=serial"
+            "{KERNEL_ARGS} reboot=t tsc=reliable tsc_early_khz={tsc_khz} clearcpuid=cx16 \
+             MAYFLY_CHANNEL=serial"
         );
         args.extend([
             "-kernel".into(),

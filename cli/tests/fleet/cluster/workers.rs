@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Cluster, by_id, eventually, scripts};
+use crate::harness::{Cluster, Fleet, by_id, eventually, scripts};
 
 #[test]
 fn a_lost_workers_tasks_are_retried_unless_they_have_printed() {
@@ -76,4 +76,10 @@ fn a_drain_waits_for_work_and_cancels_it_at_the_deadline() {
     assert_eq!(cluster.listed("w1")["sandboxes"], 0);
     long.finish().expect(130).says("w1 was drained");
     patient.finish().expect(0);
+}
+
+#[test]
+fn an_emulated_kernel_avoids_the_instruction_at_which_qemu_corrupts_the_flags() {
+    let features = Fleet::shared().run("", "grep -ow 'cx8\\|cx16' /proc/cpuinfo").ok();
+    assert_eq!(features, "cx8\n");
 }
