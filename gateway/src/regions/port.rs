@@ -74,7 +74,9 @@ impl Port {
             .find(|member| shown.is_some_and(|shown| member.transport.is_scheduler(shown)));
         let (port, member, mut http) = (Arc::clone(&self), caller.clone(), http());
         if caller.is_some() {
+            // All of a region's callers share this one connection.
             http.http2()
+                .max_concurrent_streams(u32::MAX)
                 .max_header_list_size(MAX_HEAD_BYTES)
                 .max_pending_accept_reset_streams(MAX_ABANDONED_CALLS);
         }
