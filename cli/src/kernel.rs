@@ -18,6 +18,7 @@ use crate::listing::{Listing, Row, brief};
 use crate::{connect, files, terminal, units};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Store a kernel or a release of Firecracker for rollouts, and print its version
     Add(Add),
@@ -129,7 +130,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
 impl Add {
     fn read(self) -> Result<LocalPackage> {
         match (self.package, self.image.zip(self.modules), self.firecracker) {
-            (Some(deb), ..) => LocalPackage::debian_kernel(&deb, files::scratch),
+            (Some(deb), ..) => LocalPackage::debian_kernel(&deb),
             (_, Some((image, modules)), _) => {
                 LocalPackage::loose_kernel(&image, &modules, files::scratch)
             }

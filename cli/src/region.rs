@@ -13,6 +13,7 @@ use crate::units::show_mebibytes;
 use crate::{connect, terminal, units};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// List the regions, as the gateway that answers sees them
     List(Listing),
@@ -36,7 +37,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
         }
         Action::Token { name, lifetime } => {
             let token = client.create_region_token(&name, lifetime).await?;
-            terminal::print_line(terminal::escape(&token))?;
+            terminal::print_escaped(&token)?;
         }
         Action::Remove { name } => client.remove_region(&name).await?,
     }
@@ -68,11 +69,7 @@ impl From<RegionInfo> for RegionRow {
     fn from(region: RegionInfo) -> Self {
         let RegionInfo { reachable, is_local, workers, queued, .. } = region;
         Self {
-            state: match (reachable, region.has_leader) {
-                (true, true) => "ready",
-                (true, false) => "leaderless",
-                (false, _) => "unreachable",
-            },
+            state: region.state_name(),
             round_trip_ms: (reachable && !is_local).then(|| region.round_trip_us.div_ceil(1000)),
             load: region.free.map(|free| Load {
                 workers,

@@ -62,11 +62,15 @@ pub struct Work<'a> {
 }
 
 impl Client {
-    /// Every call of the new client is served in this region, but for one that names another's id.
-    pub fn in_region(&self, name: &str) -> Result<Self, Error> {
-        let wish = Wish { regions: vec![name.into()], spill: false };
+    /// The same connections, with this in place of [`crate::Config::wish`].
+    pub fn with_wish(&self, wish: Wish) -> Result<Self, Error> {
         wish.check().map_err(|flaw| Error::Config(flaw.to_string()))?;
         Ok(Self { route: Route::of(&wish), wish: wish.into(), ..self.clone() })
+    }
+
+    /// Every call of the new client is served in this region, but for one that names another's id.
+    pub fn in_region(&self, name: &str) -> Result<Self, Error> {
+        self.with_wish(Wish { regions: vec![name.into()], spill: false })
     }
 
     /// The same for the region of this task or batch, which is where its blobs are.
@@ -97,7 +101,7 @@ impl Client {
     }
 
     /// The client with which to ask for new work. Its call may fail with [`Error::Unplaced`].
-    pub(crate) async fn for_new(&self, work: &Work<'_>) -> Result<Self, Error> {
+    async fn for_new(&self, work: &Work<'_>) -> Result<Self, Error> {
         match self.route {
             Route::Usual if !self.replicas.has_regions.load(Relaxed) => {
                 Ok(Self { route: Route::Unplaced, ..self.clone() })
@@ -121,7 +125,7 @@ impl Client {
         }
     }
 
-    pub(crate) async fn choose(&self, work: &Work<'_>, sent_key: &str) -> Result<Self, Error> {
+    async fn choose(&self, work: &Work<'_>, sent_key: &str) -> Result<Self, Error> {
         let request = &ChoiceRequest {
             wish: Some(Wish::clone(&self.wish)),
             shapes: work.shapes.into(),

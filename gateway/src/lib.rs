@@ -19,6 +19,7 @@ mod regions;
 mod rollouts;
 mod run;
 mod sandboxes;
+mod secrets;
 mod service;
 mod settings;
 mod singles;
@@ -65,7 +66,7 @@ pub async fn serve(
     telemetry::watch_regions(gateway.clone());
     let front = listener::front(gateway.clone(), tls);
     tokio::select! {
-        served = listener::serve(Arc::clone(&front), listener) => served,
+        () = listener::serve(Arc::clone(&front), listener) => Ok(()),
         failed = regions::serve(gateway, front, config) => failed,
     }
 }

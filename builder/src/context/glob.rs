@@ -3,6 +3,8 @@
 use anyhow::{Context, Result};
 use regex::Regex;
 
+pub const WILDCARDS: [char; 4] = ['*', '?', '[', '\\'];
+
 /// Go's `filepath.Match`, for a whole path. With `deep`, `**` stands for any number of folders.
 pub fn compile(pattern: &str, deep: bool) -> Result<Regex> {
     let regex =
@@ -11,7 +13,7 @@ pub fn compile(pattern: &str, deep: bool) -> Result<Regex> {
 }
 
 pub fn has_wildcards(pattern: &str) -> bool {
-    pattern.contains(['*', '?', '[', '\\'])
+    pattern.contains(WILDCARDS)
 }
 
 fn translate(pattern: &str, deep: bool) -> Option<String> {
@@ -40,4 +42,21 @@ fn translate(pattern: &str, deep: bool) -> Option<String> {
         }
     }
     Some(regex)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mangled_pattern_with_no_wildcard_matches_only_itself() {
+        mayfly_fuzz::fuzz(500, &["a.b+(c|d)$", "^e{2}/f", r"**/[^a-c\]]?*"], |pattern| {
+            let pattern = String::from_utf8_lossy(pattern);
+            let regex = compile(&pattern, true);
+            if !has_wildcards(&pattern) {
+                let regex = regex.unwrap();
+                assert!(regex.is_match(&pattern) && !regex.is_match(&format!("{pattern}\n")));
+            }
+        });
+    }
 }

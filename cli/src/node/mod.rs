@@ -24,6 +24,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const LEAVING_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// List the nodes, with each worker's load and warm VMs
     List(Listing),
@@ -73,9 +74,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
         }
         Action::Token { scheduler, lifetime } => {
             let role = if scheduler { Role::Scheduler } else { Role::Worker };
-            terminal::print_line(terminal::escape(
-                &client.create_join_token(role, lifetime).await?,
-            ))?;
+            terminal::print_escaped(&client.create_join_token(role, lifetime).await?)?;
         }
         Action::Cordon { name } => cordon(&client, &name, true).await?,
         Action::Uncordon { name } => cordon(&client, &name, false).await?,

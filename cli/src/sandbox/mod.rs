@@ -23,6 +23,7 @@ use crate::{connect, terminal, units};
 pub use rows::SpecRow;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Start a sandbox and print its id
     Create(Box<life::Create>),
@@ -117,7 +118,7 @@ pub enum Action {
 pub async fn run(action: Action) -> Result<ExitCode> {
     let client = &connect::client()?;
     match action {
-        Action::Create(args) => args.run().await?,
+        Action::Create(args) => args.run(client).await?,
         Action::List(args) => args.run(client).await?,
         Action::Update(args) => args.run(client).await?,
         Action::Exec(args) => return args.run(client).await,
@@ -139,7 +140,7 @@ pub async fn run(action: Action) -> Result<ExitCode> {
         }
         Action::Snapshot { id, idempotency_key } => {
             let snapshot = client.snapshot_sandbox(&id, idempotency_key.as_deref()).await?;
-            terminal::print_line(terminal::escape(&snapshot.id))?;
+            terminal::print_escaped(&snapshot.id)?;
         }
         Action::Fork(args) => args.run(client).await?,
         Action::Kill { ids } => return life::kill(client, &ids).await,

@@ -12,11 +12,12 @@ use mayfly_proto::public::NamedTemplate;
 use serde::Serialize;
 
 pub use self::image::{Image, Images};
-pub use self::watch::{Interrupted, watch};
+pub use self::watch::{Interrupted, watch_until_signal};
 use crate::listing::{Listing, Row};
 use crate::{connect, terminal, units};
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Action {
     /// Build a template from an image or a Dockerfile, and print its name
     Build(Box<build::Args>),

@@ -31,11 +31,15 @@ fn counted<T: Ord>(names: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
     counts
 }
 
+fn warm(node: &Node) -> u64 {
+    node.pools.iter().map(|pool| u64::from(pool.ready)).sum()
+}
+
 fn node(node: &Node) -> Value {
     let worker = |info: &WorkerInfo| {
         let facts = json!({
             "vms": node.sandboxes,
-            "warm": node.pools.iter().map(|pool| u64::from(pool.ready)).sum::<u64>(),
+            "warm": warm(node),
             "isolation": info.isolation().name(),
             "kernel": info.kernel,
             "labels": info.labels,
@@ -62,15 +66,10 @@ fn pools(nodes: &[Node]) -> Vec<Value> {
 }
 
 fn region(region: RegionInfo) -> Value {
-    let state = match region {
-        RegionInfo { reachable: false, .. } => "unreachable",
-        RegionInfo { has_leader: false, .. } => "leaderless",
-        _ => "ready",
-    };
     let free = region.free.unwrap_or_default();
     json!({
         "name": region.name,
-        "state": state,
+        "state": region.state_name(),
         "is_home": region.is_home,
         "is_local": region.is_local,
         "trouble": region.trouble,
@@ -158,7 +157,7 @@ impl Dashboard {
             "total": all.len(),
             "page": PAGE,
             "states": counted(workers().map(|(node, _)| &node.state)),
-            "warm": all.iter().flat_map(|node| &node.pools).map(|pool| u64::from(pool.ready)).sum::<u64>(),
+            "warm": all.iter().map(warm).sum::<u64>(),
             "pools": pools(&all),
         });
         Ok(merged(page, load(used, capacity)))

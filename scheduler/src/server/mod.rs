@@ -7,6 +7,7 @@ mod driver;
 mod handle;
 mod mailbox;
 mod peers;
+mod reading;
 mod reports;
 mod secrets;
 mod skimming;

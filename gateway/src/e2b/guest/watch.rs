@@ -22,12 +22,13 @@ use tonic::Status;
 
 use super::attachment::Attachment;
 use super::connect::{Answer, Patience, Refusal, Unary, only_message};
-use super::filesystem::{Entry, Listing};
+use super::filesystem::Entry;
 use super::input::Sender;
+use super::listing::Listing;
 use super::operation::{Operation, garbled};
 use super::process::Process;
 use super::visit::Visit;
-use crate::e2b::error::Json;
+use crate::e2b::wire::Json;
 
 /// The watcher answers at once, unless its worker has no room for what it prints.
 const POLL_LIMIT: Duration = Duration::from_secs(60);
@@ -141,8 +142,7 @@ async fn changes_of(visit: &Visit, info: CommandInfo) -> Result<Listing, Status>
 }
 
 pub async fn remove(visit: Visit, Unary(watcher): Unary<Watcher>) -> Answer {
-    if let Err(status) = visit.discard(&watcher.find(&visit).await?.id).await {
-        return Err(visit.explain(status).await.into());
-    }
+    let id = watcher.find(&visit).await?.id;
+    visit.explained(visit.discard(&id).await).await?;
     Ok(Json(json!({})))
 }

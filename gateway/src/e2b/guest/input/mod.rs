@@ -17,7 +17,7 @@ use self::message::{Input, Rest};
 use super::connect::{Answer, Unary, next_length, short_stream, streaming_source, unary_source};
 use super::process::{Process, Selected, Selector};
 use super::visit::Visit;
-use crate::e2b::error::Json;
+use crate::e2b::wire::Json;
 
 #[derive(Deserialize)]
 struct SendRequest {
@@ -51,9 +51,7 @@ impl<'a> Sender<'a> {
             self.next.data = data.split_to(data.len().min(MAX_FEED_BYTES));
             self.next.more = more || !data.is_empty();
             let Visit { gateway, caller, id, .. } = self.visit;
-            if let Err(status) = gateway.feed(caller, id, &self.next).await {
-                return Err(self.visit.explain(status).await);
-            }
+            self.visit.explained(gateway.feed(caller, id, &self.next).await).await?;
             self.next.number += 1;
             if data.is_empty() {
                 return Ok(());
