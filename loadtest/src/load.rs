@@ -59,7 +59,7 @@ struct Target {
     client: Client,
     e2b: e2b::Api,
     python: Option<Runner>,
-    job: Job,
+    copy_kib: Option<u16>,
 }
 
 pub fn run(args: &Args) -> Result<Vec<Measure>> {
@@ -68,15 +68,16 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
         Some(dev) => dev.config.clone(),
         None => Config::from_env()?.context("--fleet needs MAYFLY_URL and MAYFLY_API_KEY")?,
     };
-    let job =
-        args.copy_kib.map_or(ECHO, |kib| Job::copying(work::noise(0, usize::from(kib) << 10)));
     crate::block_on(async {
         let (client, e2b) = (Client::new(&config)?, e2b::Api::new(&config)?);
         let mut python = None;
         if args.through.contains(&Interface::Python) {
-            python = Some(Runner::start(&args.python.program()?, &config, job.argv).await?);
+            python = Some(
+                Runner::start(&args.python.program()?, &config, job(args.copy_kib).argv).await?,
+            );
         }
-        let (target, mut measures) = (Target { config, client, e2b, python, job }, Vec::new());
+        let (target, mut measures) =
+            (Target { config, client, e2b, python, copy_kib: args.copy_kib }, Vec::new());
         // The label comes from the fleet, since it need not be this machine.
         let first = ECHO.through_api(&target.client, &Spec::default()).await?;
         let driver = Driver::name_of(first.result.isolation());
@@ -90,6 +91,11 @@ pub fn run(args: &Args) -> Result<Vec<Measure>> {
         }
         Ok(measures)
     })
+}
+
+/// Each has new input, since the fleet stores equal blobs only once.
+fn job(copy_kib: Option<u16>) -> Job {
+    copy_kib.map_or(ECHO, |kib| Job::copying(work::noise(rand::random(), usize::from(kib) << 10)))
 }
 
 impl Target {
@@ -131,7 +137,8 @@ impl Target {
 
     /// The time to the result, and the fleet's own account of it where the interface gives one.
     async fn send(&self, interface: Interface) -> Result<(Duration, Option<Timed>)> {
-        let (Self { config, client, e2b, python, job }, began) = (self, Instant::now());
+        let Self { config, client, e2b, python, copy_kib } = self;
+        let (job, began) = (&job(*copy_kib), Instant::now());
         let timed = match interface {
             Interface::Run => job.through_api(client, &Spec::default()).await?,
             Interface::Submit => {
