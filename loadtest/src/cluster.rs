@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use tokio::time::sleep;
 
 use crate::network::Host;
-use crate::process::{Process, names_in};
+use crate::process::{Process, memory_mib, names_in};
 
 pub const REPLICAS: usize = 3;
 
@@ -186,7 +186,7 @@ impl Cluster {
         self.replicas
             .iter()
             .flatten()
-            .try_fold(0.0, |most, replica| Ok(replica.memory_mib(field)?.max(most)))
+            .try_fold(0.0, |most, replica| Ok(memory_mib(replica.pid(), field)?.max(most)))
     }
 }
 

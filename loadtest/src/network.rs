@@ -13,6 +13,7 @@ use rustix::process::geteuid;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::measure::Measure;
+use crate::process::{namespace, processes};
 
 const INSIDE: &str = "MAYFLY_LOADTEST_ISOLATED";
 
@@ -141,14 +142,14 @@ impl Host {
         format!("192.0.2.{}", 4 * self.number + 1)
     }
 
-    /// Of a process in its namespace.
-    pub fn pid(&self) -> u32 {
-        self.holder.id()
+    pub fn processes(&self) -> Result<Vec<u32>> {
+        let own = namespace(self.holder.id(), "net");
+        Ok(processes()?.into_iter().filter(|&pid| namespace(pid, "net") == own).collect())
     }
 
     /// With no host, the program runs here.
     pub fn command(host: Option<&Self>, program: impl AsRef<OsStr>) -> Command {
-        command(host.map(Self::pid), program)
+        command(host.map(|host| host.holder.id()), program)
     }
 
     /// Does some work on a thread in its namespace.

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -35,17 +35,8 @@ impl Process {
         drop(self.0.wait());
     }
 
-    /// A line of its status, such as `VmRSS`.
-    pub fn memory_mib(&self, field: &str) -> Result<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
-        let kib = status.lines().find_map(|line| {
-            line.strip_prefix(field)?.split_whitespace().nth(1)?.parse::<f64>().ok()
-        });
-        Ok(kib.context("the process has ended")? / 1024.0)
-    }
-
-    pub fn descriptors(&self) -> Result<usize> {
-        Ok(names_in(format!("/proc/{}/fd", self.0.id()))?.len())
+    pub fn pid(&self) -> u32 {
+        self.0.id()
     }
 }
 
@@ -84,6 +75,20 @@ pub fn processes_in(cgroup: &str) -> Result<Vec<u32>> {
         fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|all| all.contains(cgroup))
     };
     Ok(processes()?.into_iter().filter(is_inside).collect())
+}
+
+/// A line of its status, such as `VmRSS`.
+pub fn memory_mib(pid: u32, field: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse::<f64>().ok());
+    Ok(kib.context("the process has ended")? / 1024.0)
+}
+
+/// `None` once it has ended.
+pub fn namespace(pid: u32, kind: &str) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok()
 }
 
 pub fn processes() -> Result<Vec<u32>> {

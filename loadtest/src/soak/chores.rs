@@ -18,6 +18,8 @@ use crate::work::{self, noise};
 
 /// Several chunks of a stream, and a blob where it is given ahead.
 const LARGE_BYTES: usize = 200_000;
+/// In half an hour, these fill a scheduler's log past the size at which it must shrink.
+const FILE_BYTES: usize = 2_500_000;
 const BATCH_TASKS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -76,7 +78,7 @@ impl Chores {
             Chore::Run => self.run(noise(number, LARGE_BYTES)).await,
             Chore::Submit => self.submit(work::input(number)).await,
             Chore::Batch => self.batch(number).await,
-            Chore::Files => self.files(noise(number, LARGE_BYTES)).await,
+            Chore::Files => self.files(noise(number, FILE_BYTES)).await,
             Chore::Timeout => self.time_out().await,
             Chore::Egress => self.call_out(number).await,
             Chore::Sandbox => self.sandbox(noise(number, LARGE_BYTES)).await,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mayfly_client::{Client, Config};
 use mayfly_proto::types::Role;
+use mayfly_worker::jail::HELPER_COMMAND;
 
 use crate::cluster::{Cluster, REPLICAS, until};
 use crate::dev::Driver;
@@ -84,15 +85,26 @@ impl Fleet {
         until_warm(&self.client, VMS_PER_WORKER * u32::try_from(WORKERS)?).await
     }
 
-    /// With their names.
-    pub fn daemons(&self) -> Result<Vec<(String, &Process)>> {
-        let roles = [(Role::Scheduler, &*self.cluster.replicas), (Role::Worker, &self.workers)];
-        let all = roles.into_iter().flat_map(|(role, processes)| {
-            processes.iter().enumerate().map(move |(number, process)| {
-                Ok((Cluster::name_of(role, number), process.as_ref().context("a daemon is down")?))
-            })
-        });
-        all.collect()
+    /// Their names and pids, with each worker's root helper.
+    pub fn daemons(&self) -> Result<Vec<(String, u32)>> {
+        let mut all = Vec::new();
+        for (role, processes) in
+            [(Role::Scheduler, &*self.cluster.replicas), (Role::Worker, &self.workers)]
+        {
+            for (number, process) in processes.iter().enumerate() {
+                let pid = process.as_ref().context("a daemon is down")?.pid();
+                all.push((Cluster::name_of(role, number), pid));
+            }
+        }
+        let is_helper = |pid: &u32| {
+            fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|words| words.contains(HELPER_COMMAND))
+        };
+        for (number, host) in self.worker_hosts.iter().enumerate() {
+            let pid = host.processes()?.into_iter().find(is_helper);
+            all.push((format!("helper-{number}"), pid.context("a worker has no helper")?));
+        }
+        Ok(all)
     }
 
     /// The folders of the workers' jails. Their cgroups are named after them.

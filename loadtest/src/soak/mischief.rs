@@ -14,12 +14,14 @@ use tokio::time::sleep;
 use super::deck::Deck;
 use super::fleet::{Fleet, WORKER_GRACE, WORKERS};
 use super::note;
-use crate::cluster::{Cluster, REPLICAS};
+use crate::cluster::{Cluster, REPLICAS, until};
 use crate::measure::Measure;
 
 /// The scheduler and the worker with this number are never killed, which would hide what they leak.
 pub const SPARED: usize = 0;
 const CALM_MS: Range<u64> = 2000..8000;
+/// Long enough for another to be elected.
+const DEPOSING: Duration = Duration::from_secs(2);
 const FAULT_MS: Range<u64> = 1000..5000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -107,6 +109,18 @@ impl Mischief {
         victim: Victim,
     ) -> Result<()> {
         let cluster = &mut fleet.cluster;
+        if (harm, victim) == (Harm::Kill, Victim::Leader) {
+            until("a scheduler leads that may be killed", async || {
+                let is_spared = cluster.leader().await? == SPARED;
+                if is_spared {
+                    note("partitioning the spared leader, so that another leads");
+                    cluster.hosts[SPARED].partition_for(DEPOSING).await?;
+                    cluster.until_whole().await?;
+                }
+                Ok(!is_spared)
+            })
+            .await?;
+        }
         let leader = cluster.leader().await?;
         let replica = match victim {
             Victim::Leader => leader,
@@ -114,7 +128,7 @@ impl Mischief {
                 (0..REPLICAS).find(|one| ![leader, SPARED].contains(one)).expect("there are three")
             }
         };
-        // That makes another the leader, for a later kill to find.
+        // It may have won another election since.
         let harm = if replica == SPARED { Harm::Partition } else { harm };
         let length = self.announce(harm, victim, &Cluster::name_of(Role::Scheduler, replica));
         match harm {
@@ -143,13 +157,9 @@ impl Mischief {
 
     /// Returns how long the fault is to last.
     fn announce(&mut self, harm: Harm, victim: Victim, node: &str) -> Duration {
-        let (whom, at_least) = match victim {
-            Victim::Leader => ("leader", Duration::ZERO),
-            Victim::Follower => ("follower", Duration::ZERO),
-            Victim::Worker => ("worker", Duration::ZERO),
-            Victim::WorkerPastGrace => ("worker-past-grace", WORKER_GRACE),
-        };
-        let name = format!("{}-{whom}", if harm == Harm::Kill { "kill" } else { "partition" });
+        let name = name_of(harm, victim);
+        let at_least =
+            if victim == Victim::WorkerPastGrace { WORKER_GRACE } else { Duration::ZERO };
         let length = at_least + Duration::from_millis(self.rng.random_range(FAULT_MS));
         note(format_args!("{name}: {node}, for {length:.1?}"));
         *self.counts.entry(name).or_default() += 1;
@@ -162,8 +172,20 @@ impl Mischief {
     }
 
     pub fn measures(&self) -> impl Iterator<Item = Measure> {
-        self.counts
-            .iter()
-            .map(|(name, &count)| Measure::new(format!("faults/{name}"), count.into()))
+        FAULTS.iter().map(|&((harm, victim), _)| {
+            let name = name_of(harm, victim);
+            let count = self.counts.get(&name).copied().unwrap_or(0);
+            Measure::new(format!("faults/{name}"), count.into()).at_least(1.0)
+        })
     }
+}
+
+fn name_of(harm: Harm, victim: Victim) -> String {
+    let whom = match victim {
+        Victim::Leader => "leader",
+        Victim::Follower => "follower",
+        Victim::Worker => "worker",
+        Victim::WorkerPastGrace => "worker-past-grace",
+    };
+    format!("{}-{whom}", if harm == Harm::Kill { "kill" } else { "partition" })
 }

@@ -85,7 +85,13 @@ impl fmt::Display for Tally {
 /// A task whose inputs were given ahead has none, as the fleet must run it again.
 fn excuse(chore: Chore, error: &Error, outage: &Outage) -> Option<&'static str> {
     let (worker, was_lost) = (&outage.worker, outage.outlasted_grace());
-    let is_infra_error = error.downcast_ref().is_some_and(|WentWrong { result, .. }| {
+    let ended = error.downcast_ref().map(|WentWrong { result, .. }| result);
+    // No fault of the fleet may look like the command's own doing.
+    if ended.is_some_and(|result| result.exit.as_ref().is_some_and(|exit| exit.exit_code.is_some()))
+    {
+        return None;
+    }
+    let is_infra_error = ended.is_some_and(|result| {
         let outcome = result.exit.as_ref().map(|exit| exit.outcome());
         outcome == Some(Outcome::InfraError) && result.worker == *worker
     });
@@ -131,5 +137,14 @@ mod tests {
         assert!(!is_allowed(Chore::Run, Outcome::Crashed, "a", WORKER_GRACE));
         assert!(!is_allowed(Chore::Run, Outcome::InfraError, "b", WORKER_GRACE));
         assert!(!is_allowed(Chore::Run, Outcome::InfraError, "a", Duration::from_secs(1)));
+    }
+
+    #[test]
+    fn wrong_output_is_not_allowed_even_from_a_sandbox_that_was_then_lost() {
+        let result = RunResult { exit: Some(Exit::with_code(0)), ..RunResult::default() };
+        let error = Heard { result, ..Heard::default() }.require_printed(b"more").unwrap_err();
+        let (error, now) = (Error::from(error).context(SandboxLost("a".into())), Instant::now());
+        let outage = Outage { worker: "a".into(), was_killed: true, time: now..now + WORKER_GRACE };
+        assert_eq!(excuse(Chore::Sandbox, &error, &outage), None);
     }
 }

@@ -14,7 +14,7 @@ use super::fleet::{CACHE_MIB, Fleet};
 use super::mischief::SPARED;
 use crate::cluster::until;
 use crate::measure::Measure;
-use crate::process::{names_in, processes, processes_in};
+use crate::process::{memory_mib, names_in, namespace, processes_in};
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 const STEADY_FOR: Duration = Duration::from_secs(3);
@@ -24,10 +24,10 @@ const MEMORY_SLACK_MIB: f64 = 8.0;
 const DESCRIPTOR_SLACK: f64 = 12.0;
 /// A scheduler keeps a chore's result and its audit records.
 const RECORDS_MIB_PER_CHORE: f64 = 16.0 / 1024.0;
-/// A blob outlives its use by an hour, in the archive and until it is compacted, in the log.
-const COPIES_OF_A_BLOB: f64 = 2.0;
 /// A rollout leaves a kernel on each worker, and another snapshot in the store.
 const DISK_SLACK_MIB: f64 = 128.0;
+/// Parts of a daemon's folder that fill up to a limit, in MiB, and are then trimmed.
+const BOUNDED: [(&str, u32); 2] = [("raft", 1024), ("cache", CACHE_MIB)];
 
 pub struct Usage {
     daemons: Vec<Daemon>,
@@ -38,12 +38,8 @@ pub struct Usage {
 
 struct Daemon {
     name: String,
-    memory_mib: f64,
-    descriptors: f64,
-    /// Of its folder, less the cache.
-    disk_mib: f64,
-    /// Only a worker has one.
-    cache_mib: Option<f64>,
+    /// By their names, which end with their units.
+    figures: BTreeMap<String, f64>,
 }
 
 type Host = BTreeMap<&'static str, usize>;
@@ -57,18 +53,7 @@ impl Usage {
             Ok(std::mem::replace(&mut host, on_host(fleet)?) == host)
         })
         .await?;
-        let daemons = fleet.daemons()?.into_iter().map(|(name, process)| {
-            let folder = fleet.cluster.folder().join(&name);
-            let cache_mib =
-                folder.join("cache").exists().then(|| mib_on_disk(&folder.join("cache")));
-            Ok(Daemon {
-                memory_mib: process.memory_mib("VmRSS").with_context(|| format!("of {name}"))?,
-                descriptors: process.descriptors()? as f64,
-                disk_mib: mib_on_disk(&folder) - cache_mib.unwrap_or(0.0),
-                cache_mib,
-                name,
-            })
-        });
+        let daemons = fleet.daemons()?.into_iter().map(|(name, pid)| Daemon::now(fleet, name, pid));
         Ok(Self { daemons: daemons.collect::<Result<_>>()?, host, chores, stored_bytes })
     }
 
@@ -77,29 +62,10 @@ impl Usage {
         let records_mib = f64::from(self.chores - early.chores) * RECORDS_MIB_PER_CHORE;
         let mut measures = vec![Measure::new("late-vs-early/blobs-stored_mib", stored_mib)];
         for (late, early) in self.daemons.iter().zip(&early.daemons) {
-            let compare = |what: &str, figure: fn(&Daemon) -> f64| {
-                Measure::new(format!("late-vs-early/{}/{what}", late.name), figure(late))
-                    .against(figure(early))
-            };
-            let memory = compare("memory_mib", |daemon| daemon.memory_mib);
-            let is_scheduler = late.name.starts_with("scheduler");
+            // A blob outlives its use by an hour.
             let kept_mib =
-                if is_scheduler { COPIES_OF_A_BLOB * stored_mib + records_mib } else { 0.0 };
-            measures.extend([
-                if late.name.ends_with(&format!("-{SPARED}")) {
-                    memory.at_most(early.memory_mib * MEMORY_GROWTH + MEMORY_SLACK_MIB)
-                } else {
-                    memory
-                },
-                compare("descriptors", |daemon| daemon.descriptors)
-                    .at_most(early.descriptors + DESCRIPTOR_SLACK),
-                compare("disk_mib", |daemon| daemon.disk_mib)
-                    .at_most(early.disk_mib + kept_mib + DISK_SLACK_MIB),
-            ]);
-            measures.extend(late.cache_mib.map(|_| {
-                compare("cache_mib", |daemon| daemon.cache_mib.unwrap_or(0.0))
-                    .at_most(f64::from(CACHE_MIB) + DISK_SLACK_MIB)
-            }));
+                if late.name.starts_with("scheduler") { stored_mib + records_mib } else { 0.0 };
+            measures.extend(late.against(early, kept_mib));
         }
         measures.extend(self.host.iter().map(|(what, &late)| {
             let (name, early) = (format!("late-vs-early/host/{what}"), early.host[what] as f64);
@@ -109,15 +75,46 @@ impl Usage {
     }
 }
 
+impl Daemon {
+    fn now(fleet: &Fleet, name: String, pid: u32) -> Result<Self> {
+        let memory = memory_mib(pid, "VmRSS").with_context(|| format!("can't measure {name}"))?;
+        let descriptors = names_in(format!("/proc/{pid}/fd"))?.len() as f64;
+        let mut figures =
+            BTreeMap::from([("memory_mib".into(), memory), ("descriptors".into(), descriptors)]);
+        let folder = fleet.cluster.folder().join(&name);
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let part = BOUNDED.iter().find(|(part, _)| entry.file_name() == *part);
+            let figure = format!("{}_mib", part.map_or("disk", |(part, _)| part));
+            *figures.entry(figure).or_default() += mib_on_disk(&entry.path());
+        }
+        Ok(Self { name, figures })
+    }
+
+    /// Its disk may have grown by `kept_mib`.
+    fn against(&self, early: &Self, kept_mib: f64) -> impl Iterator<Item = Measure> {
+        let is_spared = self.name.ends_with(&format!("-{SPARED}"));
+        self.figures.iter().map(move |(what, &late)| {
+            let early = early.figures[what];
+            let measure =
+                Measure::new(format!("late-vs-early/{}/{what}", self.name), late).against(early);
+            let limit = BOUNDED.iter().find(|(part, _)| what.starts_with(part));
+            match (what.as_str(), limit) {
+                (_, Some(&(_, mib))) => measure.at_most(f64::from(mib) + DISK_SLACK_MIB),
+                ("disk_mib", _) => measure.at_most(early + kept_mib + DISK_SLACK_MIB),
+                ("descriptors", _) => measure.at_most(early + DESCRIPTOR_SLACK),
+                _ if is_spared => measure.at_most(early * MEMORY_GROWTH + MEMORY_SLACK_MIB),
+                _ => measure,
+            }
+        })
+    }
+}
+
 impl fmt::Display for Usage {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        for Daemon { name, memory_mib, descriptors, disk_mib, cache_mib } in &self.daemons {
-            let cache = cache_mib.map(|mib| format!(", cache {mib:.1} MiB")).unwrap_or_default();
-            let disk = format!("disk {disk_mib:.1} MiB{cache}");
-            writeln!(
-                out,
-                "  {name}: memory {memory_mib:.1} MiB, {descriptors} descriptors, {disk}"
-            )?;
+        for Daemon { name, figures } in &self.daemons {
+            let figures =
+                Vec::from_iter(figures.iter().map(|(what, value)| format!("{what} {value:.1}")));
+            writeln!(out, "  {name}: {}", figures.join(", "))?;
         }
         write!(out, "  host: {:?}", self.host)
     }
@@ -135,11 +132,10 @@ pub fn left_behind(homes: &[PathBuf]) -> Result<Measure> {
 
 /// A process is the fleet's if it is in a jail, or on a worker's host.
 fn on_host(fleet: &Fleet) -> Result<Host> {
-    let namespace = |pid: u32, kind: &str| fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok();
-    let networks =
-        Vec::from_iter(fleet.worker_hosts.iter().map(|host| namespace(host.pid(), "net")));
-    let mut pids = processes()?;
-    pids.retain(|&pid| networks.contains(&namespace(pid, "net")));
+    let mut pids = Vec::new();
+    for host in &fleet.worker_hosts {
+        pids.extend(host.processes()?);
+    }
     let (mut host, own_mounts) = (Host::new(), fs::read_to_string("/proc/self/mountinfo")?);
     let mut add = |what, count: usize| *host.entry(what).or_default() += count;
     for home in fleet.homes()? {
