@@ -11,8 +11,8 @@ pub trait Io: Clone {
     /// May lose it. A snapshot's message must be filled from the stored checkpoint.
     fn send(&self, message: Message);
     fn forward(&self, to: u64, term: u64, commands: Vec<Command>);
-    /// Carried out in order. Once one is synced, its messages are sent, and it is answered by
-    /// `Replica::persisted`.
+    /// Carried out in order. Once one is synced, its messages are sent, and `Replica::persisted` must
+    /// come before any answer to them.
     fn persist(&self, write: Persist);
     /// Syncs the archive, stores the checkpoint, and answers with `Replica::checkpointed`.
     fn checkpoint(&self, checkpoint: Checkpoint);

@@ -159,8 +159,9 @@ fn sync(scheduler: &Scheduler, unwritten: &mpsc::Receiver<Persist>) -> Result<()
         let number = writes[writes.len() - 1].number;
         let messages: Vec<_> = writes.iter_mut().flat_map(|one| one.messages.drain(..)).collect();
         scheduler.0.parts.store.persist(writes)?;
-        messages.into_iter().for_each(|message| scheduler.send_to_peer(message));
+        // In this order, or a vote could make it the leader before raft-rs knows its log to be synced.
         scheduler.0.call(move |replica| replica.persisted(number));
+        messages.into_iter().for_each(|message| scheduler.send_to_peer(message));
     }
     Ok(())
 }
