@@ -193,7 +193,7 @@ fn every_promise_holds_under_faults() {
 #[test]
 fn a_thousand_workers_use_the_budget_of_a_rollout_and_never_pass_it() {
     let mut is_used_up = false;
-    for seed in seeds("0..1") {
+    for seed in seeds("4..5") {
         println!("seed {seed}");
         let outages = Simulation::sized(seed, LARGE_FLEET..=LARGE_FLEET, None).run().outages;
         println!("at most {} were out, of {} allowed", outages.peak, outages.allowed);

@@ -257,12 +257,12 @@ mod tests {
         assert_eq!(history.find(&ids[0], &state).unwrap(), Err(0));
 
         // The first read is stored, and the second stays in memory.
-        let (file, middle) = (Bytes::from(file), usize::try_from(offsets[70_000]).unwrap());
+        let (file, middle) = (Bytes::from(file), usize::try_from(offsets[79_000]).unwrap());
         let read = |span: FileSpan| {
             Ok(if span.start == 0 { file.slice(..middle) } else { file.slice(middle..) })
         };
         history.catch_up(&state, read).unwrap();
-        assert_eq!(*history.stored.lock(), 70_000);
+        assert_eq!(*history.stored.lock(), 79_000);
         history.purge(7).unwrap();
         for (id, offset) in ids.iter().zip(offsets) {
             assert_eq!(history.find(id, &state).unwrap(), Ok((7, offset)));
