@@ -20,6 +20,7 @@ mod cluster {
     mod backups;
     mod batch_files;
     mod batches;
+    mod connections;
     mod damage;
     mod docker;
     mod egress;
