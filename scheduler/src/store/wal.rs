@@ -1,13 +1,14 @@
 //! The Raft log on disk, in raft-engine.
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use raft::prelude::{Entry, HardState};
-use raft_engine::{Command, Config, Engine, LogBatch, MessageExt, ReadableSize};
+use raft_engine::{Command, Config, Engine, Error, LogBatch, MessageExt, ReadableSize};
 
 use crate::format::Checkpoint;
 use crate::replica::Persist;
@@ -57,7 +58,10 @@ impl Wal {
             recovery_threads: 1,
             ..Config::default()
         });
-        let engine = engine.context("the log is damaged")?;
+        let engine = match engine {
+            Err(error) if is_full_disk(&error) => return Err(explain(error)),
+            opened => opened.context("the log is damaged")?,
+        };
         let syncs = engine
             .get(GROUP, SYNC_COUNT)
             .and_then(|count| count.try_into().ok())
@@ -133,16 +137,38 @@ impl Wal {
         }
         let count = (self.syncs.fetch_add(1, Ordering::Relaxed) + 1).to_le_bytes();
         batch.put(GROUP, SYNC_COUNT.into(), count.into())?;
-        match self.engine.write(&mut batch, true) {
-            // The engine's name for a full disk.
-            Err(raft_engine::Error::TryAgain(_)) => bail!("No space left on device"),
-            written => written?,
-        };
+        self.engine.write(&mut batch, true).map_err(explain)?;
         // It needs no sync: a witness that lags only notices less.
         self.witness.write_all_at(&count, 0)?;
         if compacts {
-            self.engine.purge_expired_files()?;
+            self.engine.purge_expired_files().map_err(explain)?;
         }
         Ok(())
+    }
+}
+
+/// The engine has two names for it, by whether it was appending or starting a new file.
+fn is_full_disk(error: &Error) -> bool {
+    match error {
+        Error::Io(cause) => cause.kind() == ErrorKind::StorageFull,
+        other => matches!(other, Error::TryAgain(_)),
+    }
+}
+
+fn explain(error: Error) -> anyhow::Error {
+    if is_full_disk(&error) { anyhow!("No space left on device") } else { error.into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_disk_is_named_as_one_and_nothing_else_is() {
+        let io = |kind, text: &str| Error::Io(std::io::Error::new(kind, text));
+        for full in [Error::TryAgain("nospace".into()), io(ErrorKind::StorageFull, "nospace")] {
+            assert_eq!(explain(full).to_string(), "No space left on device");
+        }
+        assert!(explain(io(ErrorKind::Other, "pwrite")).to_string().contains("pwrite"));
     }
 }
