@@ -2,6 +2,7 @@
 //!
 //! It serves hosts that have secrets, and any request that the screen can't pass on as it is.
 
+mod host;
 mod secrets;
 mod upstream;
 
@@ -13,20 +14,21 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, UPGRADE};
+use hyper::header::{CONTENT_TYPE, HeaderValue, UPGRADE};
 use hyper::server::conn::{http1, http2};
 use hyper::upgrade::OnUpgrade;
-use hyper::{Method, Request, Response, StatusCode, Uri};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use mayfly_proto::types::Tripwire;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::TcpStream;
 
+use self::host::Hosts;
 use self::secrets::Secrets;
 use self::upstream::Upstream;
 use super::flow::Flow;
-use super::opening::{MAX_HEAD_BYTES, without_port};
+use super::opening::MAX_HEAD_BYTES;
 use super::relay::{MAX_STEP, Socket};
 use super::screen::Handover;
 
@@ -174,48 +176,18 @@ impl Mediator {
         }
     }
 
-    /// Returns the request's host, having left it only one way to read that.
+    /// The request's host, if this connection may carry it.
     fn settle_host(&self, request: &mut Request<Incoming>) -> Result<String, Refusal> {
-        let in_headers =
-            request.headers().get_all(HOST).iter().map(|host| host.to_str().unwrap_or_default());
-        let hosts = Vec::from_iter(
-            request
-                .uri()
-                .authority()
-                .map(|authority| authority.as_str())
-                .into_iter()
-                .chain(in_headers)
-                .map(String::from),
-        );
-        let host = hosts
-            .first()
-            .or(self.tls.as_ref())
-            .or(self.flow.name.as_ref())
-            .cloned()
-            .unwrap_or_default();
-        let is_one_host =
-            hosts.iter().all(|other| without_port(other).eq_ignore_ascii_case(without_port(&host)));
-        let name = self
-            .flow
-            .carries(without_port(&host))
-            .filter(|name| self.tls.as_ref().is_none_or(|server| server == name));
-        let (Some(name), Ok(header), true) = (
-            name,
-            HeaderValue::from_str(&host),
-            is_one_host && request.method() != Method::CONNECT,
-        ) else {
-            return Err(self.deny(
-                StatusCode::FORBIDDEN,
-                Tripwire::Disguise,
-                format!("a request on it asks for {:.200}", hosts.join(" and ")),
-            ));
-        };
-        if !self.is_http2 {
-            request.headers_mut().insert(HOST, header);
-            *request.uri_mut() =
-                request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
-        }
-        Ok(name)
+        let hosts = Hosts::of(request);
+        let implied = self.tls.as_deref().or(self.flow.name.as_deref()).unwrap_or_default();
+        hosts
+            .settle(request, implied, self.is_http2)
+            .and_then(|host| self.flow.carries(host))
+            .filter(|name| self.tls.as_ref().is_none_or(|server| server == name))
+            .ok_or_else(|| {
+                let reason = format!("a request on it asks for {:.200}", hosts.listed());
+                self.deny(StatusCode::FORBIDDEN, Tripwire::Disguise, reason)
+            })
     }
 }
 
