@@ -34,7 +34,7 @@ mod work;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Parser;
 
 use self::measure::Measure;
@@ -136,8 +136,11 @@ fn main() -> Result<()> {
         }
         Suite::Workers(args) => block_on(simulated::main(&args)),
         suite => {
+            // The isolated copy only hands its measures to the one that prints them.
+            let must_pass = matches!(suite, Suite::Soak(_)) && !network::is_isolated();
             let measures = run(suite, &words)?;
             measure::print(&measures, json)?;
+            ensure!(!must_pass || !measures.iter().any(Measure::is_missed), "a target was missed");
             plot.map_or(Ok(()), |file| plot::draw(&measures, &file))
         }
     }

@@ -47,7 +47,7 @@ fn isolate(
     args: &[impl AsRef<OsStr>],
     suite: impl FnOnce() -> Result<Vec<Measure>>,
 ) -> Result<Vec<Measure>> {
-    if std::env::var_os(INSIDE).is_some() {
+    if is_isolated() {
         ip(None, "link set lo up")?;
         mayfly_proto::net::allow_many_files()?;
         return suite();
@@ -63,8 +63,12 @@ fn isolate(
     Ok(serde_json::from_slice(&output.stdout)?)
 }
 
+pub fn is_isolated() -> bool {
+    std::env::var_os(INSIDE).is_some()
+}
+
 pub fn require_isolation() -> Result<()> {
-    ensure!(std::env::var_os(INSIDE).is_some(), "this would use the machine's own network");
+    ensure!(is_isolated(), "this would use the machine's own network");
     Ok(())
 }
 

@@ -5,13 +5,14 @@ use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use mayfly_client::{Client, Input};
+use mayfly_client::{Client, Code, Error, Input};
 use mayfly_proto::id::SandboxId;
 use mayfly_proto::public::ForkRequest;
 use mayfly_proto::types::{Command, Egress, File, Inputs, Outcome, Spec};
 use tokio::sync::Semaphore;
 
 use super::fleet::VMS_PER_WORKER;
+use super::note;
 use crate::egress::DOMAIN;
 use crate::heard::{Heard, shell, stored, streamed};
 use crate::work::{self, noise};
@@ -54,6 +55,11 @@ pub struct SandboxLost(pub String);
 #[derive(Debug, thiserror::Error)]
 #[error("a fork failed on {0}")]
 pub struct ForkFailed(pub String);
+
+/// The error of a chore that came out right, but had to ask again for a start that met a lost worker.
+#[derive(Debug, thiserror::Error)]
+#[error("a start worked only when it was asked for again: {0}")]
+pub struct AskedAgain(pub String);
 
 pub struct Chores {
     client: Client,
@@ -154,16 +160,20 @@ impl Chores {
             let heard = Heard::from_stream(client.exec(id, shell(script), input, None)).await?;
             heard.require_printed(stdout).with_context(|| format!("at `{script}`"))
         };
-        let id: SandboxId = client.create_sandbox(Spec::default(), None, None).await?.id.parse()?;
+        let mut setback = None;
+        let create = async || client.create_sandbox(Spec::default(), None, None).await;
+        let id: SandboxId = start(create, &mut setback).await?.id.parse()?;
         made.push(id.clone());
         exec(&id, "tee disk /dev/shm/memory", data.clone(), &data).await?;
 
         let paused = client.pause_sandbox(&id).await.context("at the pause")?;
         self.stored_bytes.update(|bytes| bytes + paused.saved_bytes);
-        let resumed = client.resume_sandbox(&id, None, false).await.context("at the resume")?;
+        let resume = async || client.resume_sandbox(&id, None, false).await;
+        let resumed = start(resume, &mut setback).await.context("at the resume")?;
 
-        let fork = ForkRequest { id: id.to_string(), count: 1, ..ForkRequest::default() };
-        let copies = client.fork_sandbox(fork).await.context(ForkFailed(resumed.worker))?;
+        let request = ForkRequest { id: id.to_string(), count: 1, ..ForkRequest::default() };
+        let fork = async || client.fork_sandbox(request.clone()).await;
+        let copies = start(fork, &mut setback).await.context(ForkFailed(resumed.worker))?;
         for copy in copies {
             made.push(copy.id.parse()?);
         }
@@ -173,6 +183,23 @@ impl Chores {
             let script = "cat disk /dev/shm/memory && rm disk /dev/shm/memory";
             exec(id, script, Bytes::new(), &data.repeat(2)).await?;
         }
-        Ok(())
+        Ok(setback.map_or(Ok(()), Err)?)
+    }
+}
+
+/// The fleet never repeats the start of a sandbox on a lost worker, so its caller does, once.
+async fn start<T>(
+    ask: impl AsyncFn() -> Result<T, Error>,
+    setback: &mut Option<AskedAgain>,
+) -> Result<T, Error> {
+    match ask().await {
+        Err(Error::Refused { code: Code::FailedPrecondition, message, .. })
+            if setback.is_none() && message.contains("stopped answering") =>
+        {
+            note(format_args!("asking again: {message}"));
+            *setback = Some(AskedAgain(message));
+            ask().await
+        }
+        answer => answer,
     }
 }

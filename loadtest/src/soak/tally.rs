@@ -9,7 +9,7 @@ use anyhow::{Error, Result};
 use mayfly_client::Code;
 use mayfly_proto::types::Outcome;
 
-use super::chores::{Chore, ForkFailed, SandboxLost};
+use super::chores::{AskedAgain, Chore, ForkFailed, SandboxLost};
 use super::mischief::Outage;
 use super::note;
 use crate::heard::WentWrong;
@@ -102,10 +102,12 @@ fn excuse(chore: Chore, error: &Error, outage: &Outage) -> Option<&'static str> 
     );
     let is_sandbox_lost = error.downcast_ref().is_some_and(|SandboxLost(on)| on == worker);
     let is_fork = error.downcast_ref().is_some_and(|ForkFailed(on)| on == worker);
+    let was_asked_again = error.downcast_ref().is_some_and(|AskedAgain(why)| why.contains(worker));
     match chore {
         Chore::Run | Chore::Egress if was_lost && is_infra_error => Some("task-on-lost-worker"),
         Chore::Run | Chore::Egress if was_lost && is_output_gone => Some("output-on-lost-worker"),
         Chore::Egress if outage.was_killed && is_infra_error => Some("egress-cut-by-restart"),
+        Chore::Sandbox if was_lost && was_asked_again => Some("start-asked-again"),
         Chore::Sandbox if was_lost && is_sandbox_lost => Some("sandbox-on-lost-worker"),
         Chore::Sandbox if (was_lost || outage.was_killed) && is_fork => Some("fork-cut-short"),
         _ => None,
@@ -137,6 +139,19 @@ mod tests {
         assert!(!is_allowed(Chore::Run, Outcome::Crashed, "a", WORKER_GRACE));
         assert!(!is_allowed(Chore::Run, Outcome::InfraError, "b", WORKER_GRACE));
         assert!(!is_allowed(Chore::Run, Outcome::InfraError, "a", Duration::from_secs(1)));
+    }
+
+    #[test]
+    fn a_start_may_need_asking_again_only_if_its_own_worker_was_lost() {
+        let error = AskedAgain("its worker, worker-0, stopped answering".into()).into();
+        let is_allowed = |worker: &str, length| {
+            let (worker, now) = (worker.into(), Instant::now());
+            let outage = Outage { worker, was_killed: false, time: now..now + length };
+            excuse(Chore::Sandbox, &error, &outage).is_some()
+        };
+        assert!(is_allowed("worker-0", WORKER_GRACE));
+        assert!(!is_allowed("worker-1", WORKER_GRACE));
+        assert!(!is_allowed("worker-0", Duration::from_secs(1)));
     }
 
     #[test]
