@@ -100,7 +100,14 @@ fn excuse(chore: Chore, error: &Error, outage: &Outage) -> Option<&'static str> 
         Some(mayfly_client::Error::Refused { code: Code::DataLoss, message, .. })
             if message.contains(worker)
     );
-    let is_sandbox_lost = error.downcast_ref().is_some_and(|SandboxLost(on)| on == worker);
+    // A call gives up before the fleet does, so the chore's kill may end it as `cancelled`.
+    let is_out_of_reach = matches!(
+        error.downcast_ref(),
+        Some(mayfly_client::Error::Refused { code: Code::FailedPrecondition, message, .. })
+            if message.starts_with(worker) && message.ends_with("is unreachable")
+    );
+    let is_sandbox_lost =
+        is_out_of_reach || error.downcast_ref().is_some_and(|SandboxLost(on)| on == worker);
     let is_fork = error.downcast_ref().is_some_and(|ForkFailed(on)| on == worker);
     let was_asked_again = error.downcast_ref().is_some_and(|AskedAgain(why)| why.contains(worker));
     match chore {
@@ -142,16 +149,21 @@ mod tests {
     }
 
     #[test]
-    fn a_start_may_need_asking_again_only_if_its_own_worker_was_lost() {
-        let error = AskedAgain("its worker, worker-0, stopped answering".into()).into();
-        let is_allowed = |worker: &str, length| {
-            let (worker, now) = (worker.into(), Instant::now());
-            let outage = Outage { worker, was_killed: false, time: now..now + length };
-            excuse(Chore::Sandbox, &error, &outage).is_some()
-        };
-        assert!(is_allowed("worker-0", WORKER_GRACE));
-        assert!(!is_allowed("worker-1", WORKER_GRACE));
-        assert!(!is_allowed("worker-0", Duration::from_secs(1)));
+    fn a_sandboxs_call_may_fail_only_if_its_own_worker_was_lost() {
+        let asked_again = AskedAgain("its worker, worker-0, stopped answering".into());
+        let message = "worker-0, which runs s, is unreachable".into();
+        let refused =
+            mayfly_client::Error::Refused { code: Code::FailedPrecondition, message, shape: None };
+        for error in [asked_again.into(), Error::from(refused).context("at the pause")] {
+            let is_allowed = |worker: &str, length| {
+                let (worker, now) = (worker.into(), Instant::now());
+                let outage = Outage { worker, was_killed: false, time: now..now + length };
+                excuse(Chore::Sandbox, &error, &outage).is_some()
+            };
+            assert!(is_allowed("worker-0", WORKER_GRACE));
+            assert!(!is_allowed("worker-1", WORKER_GRACE));
+            assert!(!is_allowed("worker-0", Duration::from_secs(1)));
+        }
     }
 
     #[test]
