@@ -106,7 +106,7 @@ impl Front {
             if let Ok(Ok(socket)) = timeout(net::HANDSHAKE_LIMIT, handshake).await {
                 self.talk(socket, peer).await;
             }
-        } else if timeout(net::HANDSHAKE_LIMIT, socket.readable()).await.is_ok() {
+        } else {
             self.talk(socket, peer).await;
         }
     }
@@ -123,7 +123,7 @@ impl Front {
         });
         let connection = self.http.serve_connection_with_upgrades(TokioIo::new(socket), route);
         let mut served = pin!(self.gateway.closing.serve(connection));
-        // Hyper's own limits start only once it knows which version of HTTP this is.
+        // In HTTP/2, hyper would keep a caller that answers its pings and never asks for anything.
         if timeout(HEAD_LIMIT, &mut served).await.is_err() && has_asked.load(Ordering::Relaxed) {
             served.await;
         }
