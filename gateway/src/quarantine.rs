@@ -1,21 +1,28 @@
 //! Quarantining a VM, and the evidence that its worker then keeps.
 
+use std::time::Duration;
+
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use mayfly_proto::fleet::EvidenceOf;
+use mayfly_proto::fleet::worker_client::WorkerClient;
 use mayfly_proto::limits::{Invalid, MAX_EVIDENCE, MAX_REASON_BYTES, require};
 use mayfly_proto::public::{QuarantineRequest, Sandbox, SandboxState, Scope};
 use mayfly_proto::types::BlobPiece;
 use mayfly_scheduler::format::Stop;
 use mayfly_scheduler::format::command::Op;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
+use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use crate::Gateway;
 use crate::auth::Caller;
 use crate::calls::may_be_the_link;
-use crate::run::EXEC_PATIENCE;
+use crate::run::REDIAL_PAUSE;
 use crate::workers::Target;
+
+/// A busy disk is slow to free gigabytes.
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 
 pub fn check_reason(reason: &str) -> Result<(), Invalid> {
     require(reason.len() <= MAX_REASON_BYTES, || {
@@ -29,21 +36,37 @@ fn out_of_reach(Sandbox { worker, tenant, id, .. }: &Sandbox) -> Status {
     ))
 }
 
-/// A failure to get through is final, so that the caller hears of it at once.
-async fn ask<T>(
-    kept: &Sandbox,
-    call: impl Future<Output = Result<Response<T>, Status>>,
-) -> Result<T, Status> {
-    match timeout(EXEC_PATIENCE, call).await {
-        Ok(Ok(answer)) => Ok(answer.into_inner()),
-        Ok(Err(status)) if !may_be_the_link(&status) => {
-            Err(Status::new(status.code(), format!("{}: {}", kept.worker, status.message())))
-        }
-        _ => Err(out_of_reach(kept)),
-    }
-}
-
 impl Gateway {
+    /// The worker may be restarting, perhaps at another address, so it is dialled until it is lost.
+    async fn ask_keeper<T, F: Future<Output = Result<Response<T>, Status>>>(
+        &self,
+        kept: &Sandbox,
+        call: impl Fn(WorkerClient<Channel>, EvidenceOf) -> F,
+    ) -> Result<T, Status> {
+        let Sandbox { worker, tenant, id, .. } = kept;
+        let asking = async {
+            loop {
+                let target = self
+                    .scheduler
+                    .state()
+                    .worker_named(worker)
+                    .and_then(|at| Target::new(id, 0, at));
+                let keeper = self.worker(&target.ok_or_else(|| out_of_reach(kept))?)?;
+                match call(keeper, EvidenceOf { tenant: tenant.clone(), id: id.clone() }).await {
+                    Ok(answer) => return Ok(answer.into_inner()),
+                    Err(status) if may_be_the_link(&status) => sleep(REDIAL_PAUSE).await,
+                    Err(status) => {
+                        return Err(Status::new(
+                            status.code(),
+                            format!("{worker}: {}", status.message()),
+                        ));
+                    }
+                }
+            }
+        };
+        timeout(ANSWER_LIMIT, asking).await.map_err(|_| out_of_reach(kept))?
+    }
+
     fn evidence(&self, caller: &Caller, id: &str) -> Option<Sandbox> {
         let state = self.scheduler.state();
         state.records.evidence.get(id).filter(|kept| caller.reaches(&kept.tenant)).cloned()
@@ -107,14 +130,9 @@ impl Gateway {
         let kept = self.evidence(&caller, id);
         let kept =
             kept.ok_or_else(|| Status::not_found(format!("there is no evidence of {id:.64?}")))?;
-        let target = self
-            .scheduler
-            .state()
-            .worker_named(&kept.worker)
-            .and_then(|worker| Target::new(id, 0, worker));
-        let mut worker = self.worker(&target.ok_or_else(|| out_of_reach(&kept))?)?;
-        let file = EvidenceOf { tenant: kept.tenant.clone(), id: id.into() };
-        let pieces = ask(&kept, worker.read_evidence(file)).await?;
+        let read =
+            |mut worker: WorkerClient<_>, file| async move { worker.read_evidence(file).await };
+        let pieces = self.ask_keeper(&kept, read).await?;
         self.note(&caller, "read-evidence", &kept.tenant, id).await?;
         // The committed digest, since the file may have been changed on its worker.
         let mut digest = kept.evidence.unwrap_or_default().digest;
@@ -126,14 +144,16 @@ impl Gateway {
     /// A worker that is out of the fleet for good keeps its file, and only the record goes.
     pub async fn delete_evidence(&self, caller: &Caller, id: &str) -> Result<(), Status> {
         let Some(kept) = self.evidence(caller, id) else { return Ok(()) };
-        let target = {
-            let state = self.scheduler.state();
-            let worker = state.worker_named(&kept.worker).filter(|worker| !worker.quarantined);
-            worker.map(|worker| Target::new(id, 0, worker).ok_or_else(|| out_of_reach(&kept)))
-        };
-        if let Some(target) = target.transpose()? {
-            let file = EvidenceOf { tenant: kept.tenant.clone(), id: id.into() };
-            ask(&kept, self.worker(&target)?.delete_evidence(file)).await?;
+        let is_in_the_fleet = self
+            .scheduler
+            .state()
+            .worker_named(&kept.worker)
+            .is_some_and(|worker| !worker.quarantined);
+        if is_in_the_fleet {
+            let delete = |mut worker: WorkerClient<_>, file| async move {
+                worker.delete_evidence(file).await
+            };
+            self.ask_keeper(&kept, delete).await?;
         }
         self.scheduler.propose(&caller.key, Op::DeleteEvidence(id.into())).await.map(drop)
     }

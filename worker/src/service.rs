@@ -19,7 +19,7 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::node::Node;
 use crate::sandbox::Sandbox;
 use crate::sandbox::spool::Spool;
-use crate::{attachment, blobs};
+use crate::{attachment, blobs, blocking};
 
 pub struct Service {
     pub node: Arc<Node>,
@@ -154,7 +154,8 @@ impl Worker for Service {
         request: Request<EvidenceOf>,
     ) -> Result<Response<Empty>, Status> {
         self.member.require_scheduler(&request)?;
-        self.node.around.locker.delete(request.get_ref()).map_err(no_evidence)?;
+        let (locker, of) = (Arc::clone(&self.node.around.locker), request.into_inner());
+        blocking(move || locker.delete(&of)).await.map_err(no_evidence)?;
         Ok(Response::new(Empty {}))
     }
 

@@ -1,6 +1,7 @@
 //! Saved sandboxes and ports, across workers, tenants and faults.
 
 use std::fs;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
@@ -90,6 +91,36 @@ fn calls_fail_promptly_while_the_worker_is_unreachable() {
     ends.into_iter().for_each(|end| assert_ne!(end.says("unreachable").status, Some(0)));
     assert!(took < Duration::from_secs(15), "it took {took:?}");
     sandbox.exec("", "true").ok();
+}
+
+#[test]
+fn evidence_waits_for_a_worker_that_restarts_or_is_slow_and_not_for_one_that_is_lost() {
+    let mut cluster = Cluster::start(1, "--worker-grace 20s");
+    cluster.add_worker("w1", 1, "");
+    let sandbox = cluster.sandbox("");
+    let digest = sandbox.call("quarantine", "").word();
+    let name = format!("evidence/default/{}.tar", sandbox.id);
+    let (kept, saved) = (cluster.path("w1").join(&name), cluster.path("saved.tar"));
+
+    cluster.node("w1").stop(Signal::KILL);
+    sandbox.call("evidence", "--delete").refused(&name);
+    cluster.bring_up("w1");
+    cluster.await_state("w1", "ready");
+
+    cluster.node("w1").stop(Signal::KILL);
+    let mut saving = sandbox.call("evidence", "--save").args(saved.to_str()).spawn();
+    sleep(Duration::from_millis(500));
+    cluster.node("w1").start();
+    saving.finish().expect(0);
+    assert_eq!(blake3::hash(&fs::read(&saved).unwrap()).to_string(), digest);
+
+    cluster.node("w1").signal(Signal::STOP);
+    let mut deleting = sandbox.call("evidence", "--delete").spawn();
+    // Longer than a call that needs a VM would wait.
+    sleep(Duration::from_secs(7));
+    cluster.node("w1").signal(Signal::CONT);
+    deleting.finish().expect(0);
+    assert!(!kept.exists() && cluster.list("sandbox list").is_empty());
 }
 
 #[test]
